@@ -1,0 +1,30 @@
+"""LightningModules that train with a stock `lightning.Trainer`, and `load` to open their checkpoints."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from lit_tasks.errors import UserError
+
+if TYPE_CHECKING:
+    from lit_tasks.runtime.loading import load
+    from lit_tasks.vision.classifier import ImageClassifier
+    from lit_tasks.vision.regressor import ImageRegressor
+
+__all__ = ["ImageClassifier", "ImageRegressor", "UserError", "load"]
+
+# Imported on first use, so that `lightning recipes` does not wait for torch.
+_HOMES = {
+    "ImageClassifier": "lit_tasks.vision.classifier",
+    "ImageRegressor": "lit_tasks.vision.regressor",
+    "load": "lit_tasks.runtime.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lit_tasks' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""What every workload needs in order to run, save and resume."""

@@ -1,0 +1,76 @@
+"""Other versions of the weights that training changes: their running average, and the best so far."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Weights = dict[str, Tensor]
+
+
+class Shadows:
+    """Holds the copies, and puts one in the module for a while without losing the weights that are being trained.
+
+    Frozen parameters are never copied, and of the buffers only normalisation statistics are.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self.reset()
+
+    def reset(self) -> None:
+        self._average: Weights = {}
+        self._best: Weights = {}
+        self._set_aside: Weights = {}
+        self._updates = 0
+
+    def _live(self) -> Weights:
+        statistics = {k: b for k, b in self._module.named_buffers() if k.endswith(("running_mean", "running_var"))}
+        return {name: p.data for name, p in self._module.named_parameters() if p.requires_grad} | statistics
+
+    def update_average(self, decay: float) -> None:
+        """Move the average towards the weights, faster at first, so that a short run forgets its start."""
+        live = self._live()
+        self._average = {name: value.to(live[name].device) for name, value in (self._average or _copy(live)).items()}
+        weight = 1 - min(decay, (1 + self._updates) / (10 + self._updates))
+        torch._foreach_lerp_([self._average[name] for name in live], list(live.values()), weight)
+        self._updates += 1
+
+    def keep_as_best(self) -> None:
+        self._best = {name: value.to("cpu", copy=True) for name, value in self._live().items()}
+
+    def show_average(self) -> None:
+        self._show(self._average)
+
+    def show_best(self) -> None:
+        self._show(self._best or self._average)
+
+    def show_training_weights(self) -> None:
+        self._show(self._set_aside)
+        self._set_aside = {}
+
+    def _show(self, weights: Weights) -> None:
+        if weights:
+            live = self._live()
+            self._set_aside = self._set_aside or _copy(live)
+            for name, tensor in live.items():
+                tensor.copy_(weights[name])
+
+    def save(self, state_dict: Weights) -> dict[str, Any]:
+        """Make `state_dict` hold the weights to use, and return the rest of what resuming needs."""
+        training = self._set_aside
+        if self._average and not training:
+            training = self._live()
+            state_dict.update(self._average)
+        weights = {"training": training, "average": self._average, "best": self._best}
+        return {"weights": weights, "updates": self._updates}
+
+    def load(self, state_dict: Weights, saved: dict[str, Any]) -> None:
+        """Make `state_dict` hold the weights to train on."""
+        state_dict.update(saved["weights"]["training"])
+        self._average, self._best = saved["weights"]["average"], saved["weights"]["best"]
+        self._updates = saved["updates"]
+
+
+def _copy(weights: Weights) -> Weights:
+    return {name: tensor.clone() for name, tensor in weights.items()}

@@ -1,0 +1,26 @@
+"""Open a checkpoint without knowing its class."""
+
+import sys
+from typing import Any
+
+from lit_tasks.errors import UserError
+from lit_tasks.runtime.atomic import PathLike
+from lit_tasks.runtime.checkpoint import own_entry, read_checkpoint
+from lit_tasks.runtime.task import Task
+
+
+def load(path: PathLike) -> Any:
+    """Return the task that a checkpoint holds, on the CPU and in eval mode. Nothing is downloaded."""
+    return task_from(read_checkpoint(path))
+
+
+def task_from(checkpoint: dict[str, Any]) -> Task:
+    name = own_entry(checkpoint)["class_path"]
+    module, _, attribute = name.rpartition(".")
+    # A file must not choose what gets imported.
+    kind = getattr(sys.modules.get(module), attribute, None)
+    if not (isinstance(kind, type) and issubclass(kind, Task)):
+        raise UserError(f"The checkpoint holds a {name}. Import the module that defines that task, then load it.")
+    task = kind(**checkpoint["hyper_parameters"])
+    task.restore(checkpoint)
+    return task.eval()
