@@ -1,0 +1,1 @@
+"""Decoding, shared by training and inference. Nothing here imports Lightning."""

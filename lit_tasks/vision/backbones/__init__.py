@@ -1,0 +1,54 @@
+"""Image backbones from torchvision, timm and Hugging Face, behind one interface."""
+
+from pathlib import Path
+from typing import Any
+
+import torchvision
+
+from lit_tasks.errors import UserError, suggestion
+from lit_tasks.vision.backbones import from_timm, from_torchvision, from_transformers
+from lit_tasks.vision.backbones.base import Backbone
+from lit_tasks.vision.backbones.files import load_weights
+
+_LIBRARIES: dict[str, Any] = {"torchvision": from_torchvision, "timm": from_timm, "transformers": from_transformers}
+
+
+def create(name: str, pretrained: bool, weights: str | None, image_size: int | None) -> Backbone:
+    """Make a backbone by the name that the user gave, downloading its weights if need be."""
+    library, model = _locate(name)
+    backbone = _LIBRARIES[library].create(model, pretrained and weights is None, image_size)
+    if weights is not None:
+        load_weights(backbone, weights)
+    return backbone
+
+
+def rebuild(spec: dict[str, Any]) -> Backbone:
+    """Make a backbone from its `spec`, offline and with any weights."""
+    return _LIBRARIES[spec["library"]].rebuild(spec)
+
+
+def _locate(name: str) -> tuple[str, str]:
+    owner, _, model = name.partition("/")
+    path = Path(name).expanduser()
+    if (path / "config.json").is_file():
+        return ("timm", f"local-dir:{path}") if from_timm.saved_in(path) else ("transformers", str(path))
+    if owner in ("torchvision", "timm") and model:
+        return owner, model
+    if path.is_file():
+        raise UserError(
+            f"--model.backbone {name} is a file. Name the architecture with --model.backbone, and give the file "
+            "with --model.backbone_weights."
+        )
+    if path.is_absolute() or name.startswith(".") or "/" in model:
+        raise UserError(f"--model.backbone {name} is not a folder with a config.json in it.")
+    if model:
+        return "transformers", name
+    torchvision_names = torchvision.models.list_models(torchvision.models)
+    if name.partition(".")[0] in torchvision_names and "." not in name:
+        return "torchvision", name
+    if from_timm.knows(name):
+        return "timm", name
+    raise UserError(
+        f"--model.backbone '{name}' is not a torchvision or timm model.{suggestion(name, torchvision_names)} "
+        "A Hugging Face model is named OWNER/NAME."
+    )

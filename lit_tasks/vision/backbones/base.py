@@ -1,0 +1,64 @@
+"""The interface of a backbone."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+
+from lit_tasks.errors import UserError, first_line
+from lit_tasks.runtime.weights import for_module
+
+Weights = dict[str, Tensor]
+# Sizes above this (DINOv2's 518) cost several times as much as 224 and gain little on small data sets.
+_LARGEST_DEFAULT_SIZE = 384
+
+
+class Backbone(nn.Module):
+    """A library's model without its last layer: normalised images in, features [B, D] out.
+
+    Attributes:
+        model: The library's own module, under its own parameter names.
+        spec: What rebuilds it: `library`, `name`, `size`, `mean`, `std`, and whatever that library needs.
+        head_names: Where the library's classifier sits.
+    """
+
+    def __init__(self, model: nn.Module, spec: dict[str, Any], head_names: list[str]) -> None:
+        super().__init__()
+        self.model = model
+        self.spec = spec
+        self.head_names = head_names
+
+    def forward(self, images: Tensor) -> tuple[Tensor, list[tuple[float, Tensor]]]:
+        """Return the features, and in training each auxiliary output with the weight of its loss."""
+        return self.model(images), []
+
+    def prepare_auxiliary_heads(self, outputs: int, trained: bool) -> None:
+        """Resize the auxiliary classifiers, if there are any."""
+
+    def native_state(self, head: nn.Linear) -> Weights:
+        """Return the weights that the library's own classifier loads."""
+        last = {f"{name}.{key}": value for name in self.head_names for key, value in head.state_dict().items()}
+        return for_module(self.model, self.model.state_dict() | last)
+
+    def current_names(self, weights: Weights) -> Weights:
+        """Rename `model`'s weights from another version of its library."""
+        return weights
+
+
+def default_size(native: int | None) -> int:
+    return native if native is not None and native <= _LARGEST_DEFAULT_SIZE else 224
+
+
+@contextmanager
+def fetching(name: str) -> Iterator[None]:
+    """Turn each library's way of failing to find or download a model into one message."""
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"Could not load the backbone '{name}': {first_line(error)[:300]}\nCheck the name and the connection, "
+            "or give a local folder as --model.backbone, or a local file as --model.backbone_weights."
+        ) from error

@@ -1,0 +1,155 @@
+"""Hugging Face vision models as backbones. transformers is slow to import, so each function does it when called."""
+
+import inspect
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_tasks.errors import UserError, listed
+from lit_tasks.runtime.console import say
+from lit_tasks.runtime.text import read_text
+from lit_tasks.vision.backbones.base import Backbone, Weights, default_size, fetching
+from lit_tasks.vision.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+
+_UNUSED = ("pooler.", "mask_token", "num_batches_tracked")
+
+
+class TransformersBackbone(Backbone):
+    """Features are the class token beside the mean patch, or the pooled output where there is no class token."""
+
+    def __init__(self, model: Any, spec: dict[str, Any]) -> None:
+        super().__init__(model, spec, ["classifier"])
+        names = [name for name, _ in model.named_parameters()]
+        self._leading_tokens = sum(
+            parameter.numel() // parameter.shape[-1]
+            for name, parameter in model.named_parameters()
+            if name.endswith(("cls_token", "class_embedding", "distillation_token", "register_tokens"))
+        )
+        if any(name.startswith("pooler.dense") for name in names):
+            model.pooler = None  # a classifier's file has no weights for it
+        resizable = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        resized = getattr(model.config, "image_size", None) != spec["size"]
+        self._options = {"interpolate_pos_encoding": True} if resizable and resized else {}
+
+    def forward(self, images: Tensor) -> tuple[Tensor, list[tuple[float, Tensor]]]:
+        output = self.model(pixel_values=images, **self._options)
+        hidden, pooled = output.last_hidden_state, getattr(output, "pooler_output", None)
+        if hidden.ndim == 3 and self._leading_tokens:
+            return torch.cat([hidden[:, 0], hidden[:, self._leading_tokens :].mean(1)], 1), []
+        if pooled is not None:
+            return pooled.flatten(1), []
+        return hidden.mean((2, 3) if hidden.ndim == 4 else 1), []
+
+    def native_state(self, head: nn.Linear) -> Weights:
+        state = super().native_state(head)
+        prefix = getattr(self.model, "base_model_prefix", "model")
+        return {key if key.startswith("classifier.") else f"{prefix}.{key}": value for key, value in state.items()}
+
+    def current_names(self, weights: Weights) -> Weights:
+        """transformers renames layers between releases, and translates only in `from_pretrained`.
+
+        So hand that one marked tensor for each weight, and see where each mark lands.
+        """
+        model: Any = self.model
+        if weights.keys() <= model.state_dict().keys():
+            return weights
+        # LoRA's tensors follow the layer that they adapt.
+        layers = {k.replace(".base_layer.", "."): v for k, v in weights.items() if ".lora_" not in k}
+        old_names = list(layers)
+        marked = {name: torch.full(layers[name].shape, -1000.0 - place) for place, name in enumerate(old_names)}
+        with _quiet(), fetching(self.spec["name"]):
+            landed = type(model).from_pretrained(None, config=model.config, state_dict=marked, dtype=torch.float32)
+        renamed = {}
+        for name, tensor in landed.state_dict().items():
+            place = int(-1000 - tensor.flatten()[0].nan_to_num()) if tensor.numel() else -1
+            if 0 <= place < len(old_names) and layers[old_names[place]].shape == tensor.shape:
+                renamed[old_names[place]] = name
+
+        def current(key: str) -> str:
+            for adapted in (".base_layer.", ".lora_"):
+                layer, found, rest = key.partition(adapted)
+                if found:
+                    return renamed.get(f"{layer}.weight", f"{layer}.weight").removesuffix(".weight") + found + rest
+            return renamed.get(key, key)
+
+        return {current(key): value for key, value in weights.items()}
+
+
+def create(name: str, pretrained: bool, image_size: int | None) -> Backbone:
+    from transformers import AutoConfig, AutoModel
+
+    with _quiet(), fetching(name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = getattr(config, "vision_config", config)  # the image tower of CLIP and its kin
+        if pretrained:
+            model, report = AutoModel.from_pretrained(
+                name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+            )
+            if lacking := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED)):
+                raise UserError(f"The backbone '{name}' has no weights for {listed(lacking, 3)}.")
+        else:
+            model = AutoModel.from_config(config, dtype=torch.float32)
+        if model.main_input_name != "pixel_values":
+            raise UserError(f"--model.backbone '{name}' is a {config.model_type} model, which does not take images.")
+        processor = _processor_settings(name)
+    settings = json.loads(config.to_json_string(use_diff=False))
+    for key in ("_name_or_path", "id2label", "label2id"):
+        settings.pop(key, None)
+    normalises = processor.get("do_normalize", True)
+    spec = {
+        "library": "transformers",
+        "name": name,
+        "size": image_size or default_size(_native_size(processor) or _side(settings.get("image_size"))),
+        "mean": list(processor.get("image_mean", IMAGENET_MEAN)) if normalises else [0.0] * 3,
+        "std": list(processor.get("image_std", IMAGENET_STD)) if normalises else [1.0] * 3,
+        "config": settings,
+    }
+    return TransformersBackbone(model, spec)
+
+
+def rebuild(spec: dict[str, Any]) -> Backbone:
+    from transformers import AutoConfig, AutoModel
+
+    with _quiet():
+        config = AutoConfig.for_model(**spec["config"])
+        return TransformersBackbone(AutoModel.from_config(config, dtype=torch.float32), spec)
+
+
+def _processor_settings(name: str) -> dict[str, Any]:
+    from transformers.utils import cached_file
+
+    try:
+        return dict(json.loads(read_text(Path(cached_file(name, "preprocessor_config.json")), "preprocessor config")))
+    except OSError:
+        say(f"'{name}' has no preprocessor_config.json, so its input is normalised as for ImageNet.")
+        return {}
+
+
+def _native_size(processor: dict[str, Any]) -> int | None:
+    return _side(processor.get("crop_size") if processor.get("do_center_crop") else None) or _side(
+        processor.get("size")
+    )
+
+
+def _side(size: Any) -> int | None:
+    if isinstance(size, dict):
+        return size.get("height") or size.get("shortest_edge")
+    return size[0] if isinstance(size, list) else size
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the table of unused classifier weights; missing ones are reported by the caller."""
+    from transformers.utils import logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)

@@ -1,0 +1,137 @@
+"""Predict one or more numbers from a photo."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from lit_tasks.errors import UserError, check_choice, listed
+from lit_tasks.runtime.task import Scores
+from lit_tasks.vision import scores
+from lit_tasks.vision.batches import Labels, Targets
+from lit_tasks.vision.task import ImageTask
+
+_LOSSES: dict[str, Any] = {"mse": functional.mse_loss, "l1": functional.l1_loss, "huber": functional.huber_loss}
+# float32 keeps about seven digits, so a smaller spread than this share of the mean is mostly rounding.
+_SMALLEST_RELATIVE_SPREAD = 1e-5
+
+
+class ImageRegressor(ImageTask):
+    """Predict numbers from photos. Calling it gives [B, targets] in the user's units, for RGB images."""
+
+    default_datamodule = "datamodules.ImageTableDataModule"
+    export_formats = ("onnx", "safetensors", "state-dict")
+    baseline_name = "Always the training mean"
+    later_wins_ties = True
+    inferred_options = frozenset({"targets", "image_size"})
+    names_option = "targets"
+    head_facts = ("names", "log")
+    fitted_facts = ("centre", "scale")
+    perfect_score = 0.0
+
+    def __init__(
+        self,
+        backbone: str = "facebook/dinov2-small",
+        *,
+        targets: list[str] | None = None,
+        loss: str = "mse",
+        log_targets: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        """
+        Args:
+            backbone: torchvision/NAME, timm/NAME, a Hugging Face OWNER/NAME, or a folder that holds such a model.
+            targets: The columns that the data must supply; by default those that --data.target chooses.
+            loss: "mse", "l1", or "huber" with its bend at one standard deviation of the targets.
+            log_targets: Learn the logarithm, for positive targets that span orders of magnitude.
+        """
+        super().__init__(backbone, **kwargs)
+        check_choice("model.loss", loss, list(_LOSSES))
+        self._distance, self._log_targets = _LOSSES[loss], log_targets
+        self._scaling_on: dict[torch.device, tuple[Any, Tensor, Tensor]] = {}
+
+    @property
+    def targets(self) -> list[str]:
+        """The targets' names, in the order of the outputs."""
+        return self.names
+
+    @property
+    def monitor(self) -> str:
+        return "val/rmse"
+
+    @property
+    def headline_scores(self) -> list[str]:
+        return ["rmse", "mae", "r2", "log_rmse"]
+
+    def _describe(self, labels: Labels | None) -> dict[str, Any]:
+        if not isinstance(labels, Targets):
+            raise UserError("ImageRegressor needs datamodules.ImageTableDataModule, whose targets it standardises.")
+        expected = self.names if self.blueprint else self.hparams["targets"]
+        if expected not in (None, labels.names):
+            raise UserError(
+                f"The model predicts {listed(expected)}, but the data's targets are {listed(labels.names)}. "
+                "Choose the columns with --data.target."
+            )
+        values = labels.values.double()
+        learnt = values.log() if self._log_targets else values
+        centre, scale = learnt.mean(0), learnt.std(0, correction=0)
+        for name, column in zip(labels.names, values.T, strict=True):
+            if column.std(correction=0) <= _SMALLEST_RELATIVE_SPREAD * column.mean().abs():
+                raise UserError(
+                    f"The target '{name}' is {float(column.mean()):.6g} for every training image, or so nearly that "
+                    "there is nothing to learn. Choose another --data.target, or subtract the constant part."
+                )
+        return {
+            "names": labels.names,
+            "log": self._log_targets,
+            "centre": centre.tolist(),
+            "scale": scale.tolist(),
+            "training_mean": values.mean(0).tolist(),
+            "log_floors": [scores.log_floor(column) for column in values.T],
+        }
+
+    def _scaling(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Return the centre and scale, copied to a device once rather than in every step."""
+        facts = (self.fact("centre"), self.fact("scale"))
+        if self._scaling_on.get(device, (None,))[0] != facts:
+            with torch.inference_mode(False):
+                centre, scale = (torch.tensor(fact, device=device) for fact in facts)
+            self._scaling_on[device] = (facts, centre, scale)
+        return self._scaling_on[device][1:]
+
+    def _encode(self, targets: Tensor) -> Tensor:
+        if targets.shape[1:] != (len(self.names),):
+            # [N] against [N, 1] would broadcast, and compare every prediction with every target.
+            raise UserError(f"Targets must have the shape [batch, {len(self.names)}], not {list(targets.shape)}.")
+        centre, scale = self._scaling(targets.device)
+        return ((targets.log() if self._log_targets else targets).float() - centre) / scale
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        centre, scale = self._scaling(outputs.device)
+        values = outputs * scale + centre
+        return values.exp() if self._log_targets else values
+
+    def _loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        return self._distance(outputs, encoded)
+
+    def _figures(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
+        return {"mse": functional.mse_loss(self.answers(outputs), self.answers(encoded))}
+
+    def _judge(self, outputs: Tensor, targets: Tensor, stage: str) -> tuple[Scores, Scores, dict[str, Any]]:
+        predicted, floors = self.answers(outputs), self.fact("log_floors")
+        encoded = self._encode(targets)
+        result = {"loss": float(self._loss(outputs, encoded))} | scores.regression(predicted, targets, floors)
+        mean = torch.tensor(self.fact("training_mean"), dtype=torch.float64).expand_as(targets)
+        details = {f"baseline/{name}": value for name, value in scores.regression(mean, targets, floors).items()}
+        for place, target in enumerate(self.names if len(self.names) > 1 else ()):
+            one = slice(place, place + 1)
+            for prefix, values in ((stage, predicted), ("baseline", mean)):
+                own = scores.regression(values[:, one], targets[:, one], floors[one])
+                details |= {f"{prefix}/{name}/{target}": value for name, value in own.items()}
+        worst = (outputs - encoded).abs().amax(1).argsort(descending=True, stable=True)[: scores.WORST_SHOWN]
+        return result, details, {"predicted": predicted, "true": targets.float(), "worst": worst.tolist()}
+
+    def forward(self, images: Tensor) -> Tensor:
+        self.fact("names")  # says so if there is no network yet
+        return self.answers(self.network(images))
