@@ -1,0 +1,6 @@
+"""LightningDataModules that check their input first, shard themselves and resume where they stopped."""
+
+from datamodules.image_folder import ImageFolderDataModule
+from datamodules.image_table import ImageTableDataModule
+
+__all__ = ["ImageFolderDataModule", "ImageTableDataModule"]

@@ -1,0 +1,49 @@
+"""What a look at the data turned up, gathered so that the user hears all of it at once."""
+
+from lit_tasks.errors import UserError
+from lit_tasks.runtime.console import say
+
+_MOST_WARNINGS_PRINTED = 50
+
+
+class Findings:
+    """Faults, which stop the run unless they are skipped, and warnings and notes, which do not.
+
+    Attributes:
+        skipped: The faults that were skipped on request, for the report.
+        notes: Everything else that the user was told, for the report.
+    """
+
+    def __init__(self) -> None:
+        self.skipped: list[str] = []
+        self.notes: list[str] = []
+        self._faults: list[str] = []
+        self._warnings = 0
+
+    def fault(self, message: str) -> None:
+        self._faults.append(message)
+
+    def note(self, message: str) -> None:
+        self.notes.append(message)
+        say(message)
+
+    def warn(self, message: str) -> None:
+        self.notes.append(f"Warning: {message}")
+        self._warnings += 1
+        if self._warnings <= _MOST_WARNINGS_PRINTED:
+            say(self.notes[-1])
+        elif self._warnings == _MOST_WARNINGS_PRINTED + 1:
+            say("There are further warnings; the run's report lists them all.")
+
+    def settle(self, skip: bool) -> None:
+        """Stop with every fault found so far, or with `skip`, say that they are left out."""
+        faults, self._faults = self._faults, []
+        lines = "".join(f"\n  {fault}" for fault in faults)
+        if faults and not skip:
+            raise UserError(
+                f"The data has {len(faults)} problem(s):{lines}\n"
+                "Mend them, or leave them out with --data.skip_bad true."
+            )
+        if faults:
+            self.skipped += faults
+            say(f"Skipping {len(faults)} input(s):{lines}")

@@ -1,0 +1,162 @@
+"""Photos and their classes, from class folders or from a label table."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from datamodules.tables.classes import read_classes, warn_of_similar_names
+from datamodules.tables.table import Table
+from datamodules.vision import demo, folders
+from datamodules.vision.module import ImageDataModule
+from datamodules.vision.sample import Sample
+from lit_tasks.errors import UserError, listed
+from lit_tasks.vision.batches import Classes
+from lit_tasks.vision.classifier import ImageClassifier
+
+MAX_CLASSES = 50_000
+
+
+class ImageFolderDataModule(ImageDataModule):
+    """The data of `lit_tasks.ImageClassifier`.
+
+    Attributes:
+        classes: The training data's class names in code-point order, after `setup`.
+    """
+
+    stratified = True
+
+    def __init__(
+        self,
+        root: str | Path | None = None,
+        *,
+        table: str | Path | None = None,
+        label: str | int | list[str] | None = None,
+        multi_label: bool | None = None,
+        label_separator: str | None = None,
+        flip: bool = True,
+        min_crop_area: float = 0.5,
+        **kwargs: Any,
+    ) -> None:
+        """
+        Args:
+            root: Holds CLASS/ folders, or train/CLASS/ and val/CLASS/. With a table, the folder of its images.
+            table: A CSV, text or Excel file that lists images and their labels.
+            label: The name or number of the label column, or several columns of 0 and 1, one for each class.
+            multi_label: Whether a photo may have any number of classes.
+            label_separator: What parts several labels in a cell; by default any of ; | and a comma.
+            flip: Mirror half of the training photos.
+            min_crop_area: Train on random parts with at least this share of the area; 1 is off.
+        """
+        super().__init__(**kwargs)
+        if label_separator == "":
+            raise UserError("--data.label_separator is empty.")
+        self.classes: list[str] = []
+
+    @property
+    def _classifier(self) -> ImageClassifier | None:
+        task = self._task
+        return task if isinstance(task, ImageClassifier) and task.blueprint else None
+
+    @property
+    def _many(self) -> bool | None:
+        """Whether the data is multi-label; None where nothing says so, and a cell with separators is suspect."""
+        if self.hparams["multi_label"] is not None:
+            return bool(self.hparams["multi_label"])
+        if self._classifier is not None:
+            return self._classifier.multi_label
+        several = isinstance(self.hparams["label"], list) and len(self.hparams["label"]) > 1
+        return True if several or self.hparams["label_separator"] else None
+
+    @classmethod
+    def outdated_by(cls, given: set[str]) -> set[str]:
+        has_table = given & {"table", "val_table", "test_table"}
+        return super().outdated_by(given) | ({"label"} if "root" in given and not has_table else set())
+
+    def _demo_sources(self) -> dict[str, Path]:
+        return {"root": demo.shapes_folder()}
+
+    def _find(self, sources: dict[str, Path], splits: set[str]) -> list[Sample]:
+        if not sources:
+            raise UserError("Give the photos with --data.root FOLDER, or a label table with --data.table FILE.")
+        if sources.keys() != {"root"}:
+            return super()._find(sources, splits)
+        for option in ("label", "group", "image_column"):
+            if self.hparams[option] is not None:
+                raise UserError(f"--data.{option} names a column, so it needs --data.table.")
+        samples, split_folders = folders.class_folders(sources["root"], splits, self.findings)
+        if self._classifier is not None and "train" in split_folders:
+            self._classifier.name_classes(folders.class_names(split_folders["train"]))
+        return samples
+
+    def _samples_in(self, table: Table, first: bool) -> list[Sample]:
+        options = self.hparams
+        return read_classes(table, options["label"], options["group"], self._many, options["label_separator"])
+
+    def _merged(self, samples: list[Sample]) -> list[Sample]:
+        if not self._many:
+            return samples
+        # A photo that stands in several class folders or rows is one photo with all those classes.
+        merged: dict[tuple[str, str | None], Sample] = {}
+        for sample in samples:
+            first = merged.setdefault((sample.look, sample.split), sample)
+            first.label = tuple(sorted({*map(str, first.label), *map(str, sample.label)}))
+        return list(merged.values())
+
+    def _examine(self, samples: list[Sample], stage: str) -> list[Sample]:
+        if stage != "fit":
+            if self._classifier is None:
+                return samples  # `_targets` compares the names, once a checkpoint has brought its own
+            self._classifier.name_classes(_names(samples))
+            return self._of_known_classes(samples, self._classifier.classes, "the model")
+        warn_of_similar_names(samples, self.findings)
+        self.classes = _names([sample for sample in samples if sample.split == "train"])
+        if len(self.classes) > MAX_CLASSES:
+            raise UserError(
+                f"There are {len(self.classes):,} classes; the limit is {MAX_CLASSES:,}. Check --data.label."
+            )
+        samples = self._of_known_classes(samples, self.classes, "train")
+        if unseen := sorted(set(self.classes) - set(_names([sample for sample in samples if sample.split == "val"]))):
+            self.findings.note(f"No validation images for {listed(unseen)}, so the scores say nothing about them.")
+        return samples
+
+    def _of_known_classes(self, samples: list[Sample], known: list[str], where: str) -> list[Sample]:
+        unknown = set(_names(samples)) - set(known)
+        for name in sorted(unknown):
+            having = [str(sample) for sample in samples if name in sample.label]
+            self.findings.fault(f"the class '{name}' is absent from {where}; its images are {listed(having, 3)}")
+        return [sample for sample in samples if unknown.isdisjoint(sample.label)]
+
+    def _summarise(self) -> None:
+        super()._summarise()
+        if len(self.classes) < (1 if self._many else 2):
+            raise UserError(
+                f"Classifying needs at least two classes, and the training data has [{listed(self.classes)}]."
+            )
+        counts = self._labels().counts
+        self.findings.note(f"{len(self.classes)} classes, of {min(counts)} to {max(counts)} training images each.")
+
+    def _labels(self) -> Classes:
+        train = self.samples["train"]
+        counts = Counter(name for sample in train for name in sample.label)
+        return Classes(self.classes, [counts[name] for name in self.classes], len(train), bool(self._many))
+
+    def _targets(self, split: str) -> torch.Tensor:
+        classes = self._classifier.classes if self._classifier else self.classes or _names(self.samples[split])
+        samples = self.samples[split] = self._of_known_classes(self.samples[split], classes, "the model")
+        self.findings.settle(self.hparams["skip_bad"])
+        place: dict[object, int] = {name: index for index, name in enumerate(classes)}
+        if not self._many:
+            return torch.tensor([place[sample.label[0]] for sample in samples])
+        flags = torch.zeros(len(samples), len(classes), dtype=torch.uint8)
+        rows = [row for row, sample in enumerate(samples) for _ in sample.label]
+        flags[rows, [place[name] for sample in samples for name in sample.label]] = 1
+        return flags
+
+    def _label_columns(self, sample: Sample) -> dict[str, str | float]:
+        return {"label": (self.hparams["label_separator"] or ";").join(map(str, sample.label))}
+
+
+def _names(samples: list[Sample]) -> list[str]:
+    return sorted({str(name) for sample in samples for name in sample.label})

@@ -1,0 +1,92 @@
+"""Photos and the numbers to predict from them, from a table."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from datamodules.tables.numbers import DECIMAL_MARKS
+from datamodules.tables.table import Table
+from datamodules.tables.targets import read_targets
+from datamodules.vision import demo
+from datamodules.vision.module import ImageDataModule
+from datamodules.vision.sample import Sample
+from lit_tasks.errors import UserError, check_choice, listed
+from lit_tasks.vision.batches import Targets
+
+
+class ImageTableDataModule(ImageDataModule):
+    """The data of `lit_tasks.ImageRegressor`.
+
+    Attributes:
+        targets: The names of the target columns, after `setup`.
+    """
+
+    stratified = False
+
+    def __init__(
+        self,
+        table: str | Path | None = None,
+        *,
+        target: str | int | list[str] | None = None,
+        root: str | Path | None = None,
+        decimal: str | None = None,
+        flip: bool = False,
+        min_crop_area: float = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        """
+        Args:
+            table: A CSV, text or Excel file that lists images and their values.
+            target: The name or number of the target column, or a list of them; by default the only numeric one.
+            root: The folder of the images; by default paths are relative to the table.
+            decimal: "point" or "comma", where the numbers leave that open (1,250).
+            flip: Mirror half of the training photos. It is off because it changes angles and positions.
+            min_crop_area: Train on random parts with at least this share of the area. Crops change counts and sizes.
+        """
+        super().__init__(**kwargs)
+        check_choice("data.decimal", decimal, [*DECIMAL_MARKS, None])
+        self.targets: list[str] = []
+
+    @classmethod
+    def outdated_by(cls, given: set[str]) -> set[str]:
+        return super().outdated_by(given - {"root"})  # a new root says only where the same tables' images went
+
+    def _demo_sources(self) -> dict[str, Path]:
+        return {"table": demo.counts_table()}
+
+    def _find(self, sources: dict[str, Path], splits: set[str]) -> list[Sample]:
+        if sources.keys() <= {"root"}:
+            raise UserError("Give a table of images and their values with --data.table FILE.")
+        return super()._find(sources, splits)
+
+    def _samples_in(self, table: Table, first: bool) -> list[Sample]:
+        options, task = self.hparams, self._task
+        if first:
+            self.targets = (task.hparams.get("targets") if task else None) or []
+        names, samples = read_targets(table, options["target"], self.targets, options["group"], options["decimal"])
+        self.targets = names
+        return samples
+
+    def _examine(self, samples: list[Sample], stage: str) -> list[Sample]:
+        logs = self._task is not None and self._task.hparams.get("log_targets")
+        if logs and (without_log := [str(sample) for sample in samples if min(map(float, sample.label)) <= 0]):
+            raise UserError(
+                f"--model.log_targets needs positive targets, but zero or negative ones have no logarithm: "
+                f"{listed(without_log)}. Turn it off."
+            )
+        return samples
+
+    def _summarise(self) -> None:
+        super()._summarise()
+        for name, values in zip(self.targets, self._labels().values.T, strict=True):
+            self.findings.note(f"The target '{name}' runs from {values.min():g} to {values.max():g} in training.")
+
+    def _labels(self) -> Targets:
+        return Targets(self.targets, self._targets("train"))
+
+    def _targets(self, split: str) -> torch.Tensor:
+        return torch.tensor([sample.label for sample in self.samples[split]], dtype=torch.float32)
+
+    def _label_columns(self, sample: Sample) -> dict[str, str | float]:
+        return dict(zip(self.targets, sample.label, strict=True))

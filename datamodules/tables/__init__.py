@@ -1,0 +1,1 @@
+"""Read label tables as people really save them."""

@@ -1,0 +1,108 @@
+"""Read a table's class labels."""
+
+import re
+import unicodedata
+
+from datamodules.findings import Findings
+from datamodules.tables.grid import Row
+from datamodules.tables.table import Table, folded
+from datamodules.vision.sample import Sample
+from lit_tasks.errors import UserError, listed
+
+_LABEL_HEADER = re.compile(r"labels?|class(es)?|class[ _]?name|category|categories|tags?|target")
+_NO_VALUE = re.compile(r"n/a|nan|#n/a|#(div/0|value|ref|num|null)!|#name\?|\?")
+_FLAGS = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
+
+
+def read_classes(
+    table: Table,
+    wanted: str | int | list[str] | None,
+    group: str | int | None,
+    many: bool | None,
+    separator: str | None,
+) -> list[Sample]:
+    """Return the good rows; the bad ones become faults.
+
+    Args:
+        table: The table.
+        wanted: The column of labels, or the columns of 0 and 1, that the user chose.
+        group: The column of groups.
+        many: Whether a photo may have several classes; None if the user has not said.
+        separator: What parts the labels in a cell.
+    """
+    group_column = None if group is None else table.column(group, "group")
+    columns = _label_columns(table, group_column, many) if wanted is None else table.columns(wanted, "label")
+    if len(columns) > 1 and many is None:
+        raise UserError("Several label columns make the data multi-label. Say so with --data.multi_label true.")
+    samples = []
+    for row in table.rows:
+        sample = table.sample(row, group_column)
+        label = _flagged(table, row, columns) if len(columns) > 1 else _written(table, row, columns[0], many, separator)
+        if label is not None and not many and len(label) != 1:
+            table.findings.fault(f"{table.where(row)}: it has {len(label)} classes, not one")
+        elif sample is not None and label is not None:
+            sample.label = tuple(sorted(set(label)))
+            samples.append(sample)
+    return samples
+
+
+def _label_columns(table: Table, group: int | None, many: bool | None) -> list[int]:
+    spare = table.spare_columns(group)
+    named = [column for column in spare if _LABEL_HEADER.fullmatch(folded(table.name(column)))]
+    if len(named or spare) == 1:
+        return named or spare
+    flags = [column for column in spare if all(folded(row[column]) in _FLAGS for row in table.rows[:20])]
+    if many is not None and spare and flags == spare:
+        return flags
+    if not spare:
+        raise UserError(f"{table.path} has no column of labels beside its images.")
+    raise UserError(
+        f"{table.path} has several columns that could be the label: {listed(map(table.name, spare))}. Choose one "
+        "with --data.label. For one column of 0 and 1 a class, give them as A,B,C with --data.multi_label true."
+    )
+
+
+def _flagged(table: Table, row: Row, columns: list[int]) -> list[str] | None:
+    unclear = [column for column in columns if folded(row[column]) not in _FLAGS]
+    for column in unclear:
+        table.cell_fault(row, column, f"{row[column]!r} is neither 0 nor 1")
+    return None if unclear else [table.name(column) for column in columns if _FLAGS[folded(row[column])]]
+
+
+def _written(table: Table, row: Row, column: int, many: bool | None, separator: str | None) -> list[str] | None:
+    cell = row[column].replace("\u00a0", " ")
+    if any(unicodedata.category(character) == "Cc" for character in cell):
+        table.cell_fault(row, column, f"the label {cell!r} has a line break or a control character in it")
+        return None
+    if _NO_VALUE.fullmatch(folded(cell)) or not (cell or many):
+        table.cell_fault(row, column, f"{cell!r} is no label" if cell else "the label is empty")
+        return None
+    if many is None and re.search("[;|]", cell):
+        raise UserError(
+            f"{table.where(row)}: {cell!r} looks like several labels. Set --data.multi_label to true if it is, "
+            "or to false if it is one class's name."
+        )
+    if not many:
+        return [cell]
+    if separator is None and re.fullmatch(r"\[.*\]", cell):  # a Python or JSON list, as pandas saves one
+        cell = re.sub(r"""^\[\s*['"]?|['"]?\s*\]$|['"](?=\s*,)|(?<=,)\s*['"]""", "", cell)
+    return [
+        name for part in (cell.split(separator) if separator else re.split("[;|,]", cell)) if (name := part.strip())
+    ]
+
+
+def warn_of_similar_names(samples: list[Sample], findings: Findings) -> None:
+    """Point out classes that look like two spellings of one. They stay apart, as 'A' and 'a' may be meant to."""
+    first_use: dict[str, Sample] = {}
+    for sample in samples:
+        for name in sample.label:
+            first_use.setdefault(str(name), sample)
+    spelling: dict[str, str] = {}
+    for name, sample in first_use.items():
+        other = spelling.setdefault(re.sub(r"<[^<>]+>|[*_ -]|\.0?$", "", folded(name)) or name, name)
+        if other != name and name.lstrip("-") != other.lstrip("-"):
+            findings.warn(
+                f"{name!r} at {sample} and {other!r} at {first_use[other]} are spelt nearly alike, and are two classes."
+            )
+        if "," in name and all(part.strip() in first_use for part in name.split(",")):
+            findings.warn(f"{name!r} at {sample} is taken as one class. For several, set --data.multi_label true.")

@@ -1,0 +1,197 @@
+"""Turn a file into rows of cells. What the file does not declare is settled by which reading finds the images."""
+
+import codecs
+import csv
+import io
+import re
+import unicodedata
+import warnings
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from datamodules.findings import Findings
+from datamodules.tables.finder import ImageFinder
+from lit_tasks.errors import UserError, first_line, install_hint, listed
+from lit_tasks.media.images import EXTENSIONS, is_image_name
+from lit_tasks.runtime.text import decode_unicode, read_limited, unix_lines, without_formula_guard
+
+MAX_MEGABYTES = 512
+MAX_COLUMNS = 20_000
+_SAMPLED_ROWS = 300
+_SPACES = " "
+_SEPARATORS = ("\t", ";", "|", ",", _SPACES)
+_LEGACY_ENCODINGS = ("cp1252", "gb18030", "cp932", "cp949", "cp950", "cp1251", "cp1250")
+_EXTENSION = "|".join(re.escape(extension) for extension in sorted(EXTENSIONS))
+_PATH_FIRST = re.compile(rf"(.*?(?:{_EXTENSION}))\s+(.*)", re.IGNORECASE)
+_SWALLOWED_ROW = re.compile(rf"\n.*(?:{_EXTENSION})\b", re.IGNORECASE)
+
+
+class Exact(str):
+    """A number that a workbook stored as one, so that its point is a decimal point in any locale."""
+
+
+@dataclass
+class Row:
+    line: int
+    cells: list[str]
+
+    def __getitem__(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+@dataclass
+class Grid:
+    """The rows that are not blank, and the separator between their cells (None in a workbook)."""
+
+    rows: list[Row]
+    separator: str | None
+
+
+def read_grid(path: Path, finder: ImageFinder, encoding: str | None, sheet: str | None, findings: Findings) -> Grid:
+    data = read_limited(path, MAX_MEGABYTES, "table")
+    if data.startswith(b"\xd0\xcf\x11\xe0"):
+        raise UserError(f"{path} is an old or password-protected workbook. Save it as .xlsx or CSV.")
+    if data.startswith(b"PK\x03\x04"):
+        grid = _workbook(data, path, finder, sheet, findings)
+    elif sheet is not None:
+        raise UserError(f"--data.sheet is set, but {path} is not a workbook.")
+    else:
+        text = _decode(data, path, finder, encoding, findings)
+        separator = _separator(text, finder)
+        grid = Grid(list(_text_rows(text, separator, path)), separator)
+    if any(len(row.cells) > MAX_COLUMNS for row in grid.rows):
+        raise UserError(f"{path} has more than {MAX_COLUMNS:,} columns, which is the limit.")
+    return grid
+
+
+def _clean(cell: str) -> str:
+    return without_formula_guard(unicodedata.normalize("NFC", cell).strip().strip("\0\ufeff\u200b").strip())
+
+
+def _text_rows(text: str, separator: str, path: Path | None = None) -> Iterator[Row]:
+    """Yield the rows. With the `path`, refuse quoting that would swallow some of them."""
+    lines: Iterable[str] = io.StringIO(text, newline="\n")
+    # Markdown's fence and Excel's separator hint are not rows.
+    lines = ("" if re.fullmatch(r'```\w*\s*|"?sep=."?\W*', line) else line for line in lines)
+    if separator == _SPACES:
+        yield from (Row(number, _split_at_spaces(line)) for number, line in enumerate(lines, 1) if line.strip())
+        return
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    start = 1
+    try:
+        for cells in reader:
+            swallows = reader.line_num > start and any(_SWALLOWED_ROW.search(c) or c.endswith("\n") for c in cells)
+            if path is not None and swallows:
+                raise csv.Error("a quotation mark opens here and does not close on its line")
+            if any(cleaned := [_clean(cell) for cell in cells]):
+                yield Row(start, cleaned)
+            start = reader.line_num + 1
+    except csv.Error as error:
+        if path is not None:
+            raise UserError(f"{path}, line {start}: {error}. Mend the quoting.") from error
+
+
+def _split_at_spaces(line: str) -> list[str]:
+    """Split `path value ...` or `value path`, keeping the spaces inside the path."""
+    line = line.strip()
+    if match := _PATH_FIRST.fullmatch(line):
+        cells = [match[1].strip('"'), *match[2].split()]
+    else:
+        cells = line.split(None, 1) if is_image_name(line) else line.rsplit(None, 1)
+    return [_clean(cell) for cell in cells]
+
+
+def _evidence(rows: Iterable[Row], finder: ImageFinder) -> tuple[int, int, int]:
+    """Count the rows that name an existing image, that look as if they did, and that agree on their width."""
+    sample = list(islice(rows, _SAMPLED_ROWS))
+    found = [row for row in sample if any(finder.find(cell) for cell in row.cells)]
+    plausible = found or [row for row in sample if any(map(is_image_name, row.cells))]
+    widths = Counter(len(row.cells) for row in plausible or sample if len(row.cells) > 1)
+    return len(found), len(plausible), max(widths.values(), default=0)
+
+
+def _separator(text: str, finder: ImageFinder) -> str:
+    if declared := re.match(r'"?sep=(.)', text):
+        return declared[1]
+    return max(_SEPARATORS, key=lambda separator: _evidence(_text_rows(text, separator), finder))
+
+
+def _decode(data: bytes, path: Path, finder: ImageFinder, encoding: str | None, findings: Findings) -> str:
+    if encoding is not None:
+        try:
+            return unix_lines(codecs.decode(data, encoding).removeprefix("\ufeff"))
+        except (LookupError, UnicodeError, TypeError) as error:
+            raise UserError(f"{path} cannot be read with --data.encoding {encoding}: {error}.") from error
+    if (text := decode_unicode(data)) is not None:
+        return unix_lines(text)
+
+    readings = {}
+    for name in _LEGACY_ENCODINGS:
+        try:
+            readings[name] = unix_lines(data.decode(name))
+        except UnicodeDecodeError:
+            continue
+    if not readings or b"\0\0" in data:
+        raise UserError(f"{path} is not a text table, or its encoding is unknown. Give --data.encoding, or use UTF-8.")
+    separator = _separator(next(iter(readings.values())), finder)
+    foreign = {name: [line for line in text.split("\n") if not line.isascii()] for name, text in readings.items()}
+    found = {name: _evidence(_text_rows("\n".join(lines), separator), finder)[0] for name, lines in foreign.items()}
+    best = [name for name in readings if found[name] == max(found.values())]
+    if len({readings[name] for name in best}) > 1 and not ("cp1252" in best and _looks_western(foreign["cp1252"])):
+        line = next(number for number, text in enumerate(readings[best[0]].split("\n"), 1) if not text.isascii())
+        shown = "; ".join(f"{name} gives {foreign[name][0][:40]!r}" for name in best)
+        raise UserError(f"{path} is not UTF-8. For line {line}, {shown}. Say which is right with --data.encoding.")
+    findings.note(f"{path.name} is not UTF-8, and is read as {best[0].replace('gb18030', 'gb18030 (GBK)')}.")
+    return readings[best[0]]
+
+
+def _looks_western(lines: list[str]) -> bool:
+    """Western text has an accent or a symbol here and there, where other scripts read as runs of them."""
+    runs = [match for line in lines for match in re.finditer(r"([A-Za-z]?)([^\0-\x7f]+)(?=([A-Za-z]?))", line)]
+    return all(len(run[2]) == 1 or (len(run[2]) == 2 and run[1] and run[2].isalpha()) for run in runs)
+
+
+def _workbook(data: bytes, path: Path, finder: ImageFinder, sheet: str | None, findings: Findings) -> Grid:
+    try:
+        import openpyxl
+    except ImportError as error:
+        raise UserError(f"{path} is a workbook. Save it as CSV, or {install_hint('openpyxl', 'excel')}.") from error
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if (
+                sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml"))
+                > MAX_MEGABYTES * 2**20
+            ):
+                raise UserError(f"{path} unpacks to more than {MAX_MEGABYTES} MB, the limit for a table.")
+        with warnings.catch_warnings(action="ignore"):
+            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+            if sheet is not None and sheet not in book.sheetnames:
+                raise UserError(f"{path} has no sheet '{sheet}'; it has {listed(book.sheetnames)}.")
+            sheets = {page.title: list(_sheet_rows(page)) for page in book.worksheets if sheet in (None, page.title)}
+    except UserError:
+        raise
+    except Exception as error:  # a damaged workbook can fail in any way
+        raise UserError(f"{path} is not a readable .xlsx workbook ({first_line(error)}). Save it as CSV.") from error
+    with_images = [name for name, rows in sheets.items() if _evidence(rows, finder)[1]] or list(sheets)[:1]
+    if len(sheets) > 1:
+        others = f" {listed(with_images[1:])} list images too; --data.sheet chooses." if with_images[1:] else ""
+        findings.note(f"{path.name} is read from the sheet '{with_images[0]}'.{others}")
+    return Grid(sheets[with_images[0]], None)
+
+
+def _sheet_rows(page: Any) -> Iterator[Row]:
+    page.reset_dimensions()  # some writers declare a smaller range than they fill
+    for number, values in enumerate(page.iter_rows(values_only=True), 1):
+        if any(cells := [_sheet_cell(value) for value in values]):
+            yield Row(number, cells)
+
+
+def _sheet_cell(value: object) -> str:
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return Exact(repr(value).removesuffix(".0"))
+    return "" if value is None else _clean(str(value))

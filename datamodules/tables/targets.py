@@ -1,0 +1,70 @@
+"""Read a table's regression targets."""
+
+import re
+
+from datamodules.tables.numbers import read_numbers, readings
+from datamodules.tables.table import Table, folded
+from datamodules.vision.sample import Sample
+from lit_tasks.errors import UserError, listed
+
+
+def read_targets(
+    table: Table,
+    wanted: str | int | list[str] | None,
+    expected: list[str],
+    group: str | int | None,
+    decimal: str | None,
+) -> tuple[list[str], list[Sample]]:
+    """Return the targets' names and the good rows; the bad ones become faults.
+
+    Args:
+        table: The table.
+        wanted: The columns that the user chose.
+        expected: The targets of the model or of the training table, which this table must supply too.
+        group: The column of groups.
+        decimal: The decimal mark, if the user named it.
+    """
+    group_column = None if group is None else table.column(group, "group")
+    if wanted is not None:
+        columns = table.columns(wanted, "target")
+    elif expected and table.header and (expected != ["value"] or table.has("value")):
+        columns = table.columns(expected, "target")
+    else:
+        columns = [_only_numeric_column(table, group_column)]
+    names = [table.name(column) for column in columns] if table.header or len(columns) > 1 else ["value"]
+    if expected:
+        if sorted(map(folded, names)) == sorted(map(folded, expected)):
+            columns = [columns[list(map(folded, names)).index(folded(name))] for name in expected]
+        elif len(names) != len(expected) or (table.header and expected != ["value"]):
+            raise UserError(f"The targets must be {listed(expected)}, but those of {table.path} are {listed(names)}.")
+
+    values = [read_numbers([row[column] for row in table.rows], decimal, table.separator) for column in columns]
+    samples = []
+    for row, *cells in zip(table.rows, *values, strict=True):
+        sample = table.sample(row, group_column)
+        for column, cell in zip(columns, cells, strict=True):
+            if isinstance(cell, str):
+                table.cell_fault(row, column, cell)
+                sample = None
+        if sample is not None:
+            sample.label = tuple(cells)
+            samples.append(sample)
+    return expected or names, samples
+
+
+def _only_numeric_column(table: Table, group: int | None) -> int:
+    spare = table.spare_columns(group)
+    # A column with units or gaps in it still counts, or its neighbour would be taken without a word.
+    numeric = [column for column in spare if any(_holds_a_number(row[column]) for row in table.rows[:1000])]
+    if len(numeric or spare) == 1:
+        return (numeric or spare)[0]
+    if not numeric:
+        raise UserError(f"{table.path} has no column of numbers to predict. Name one with --data.target.")
+    raise UserError(
+        f"{table.path} has several columns of numbers: {listed(map(table.name, numeric))}. "
+        "Choose with --data.target NAME, or with --data.target A,B for more than one."
+    )
+
+
+def _holds_a_number(cell: str) -> bool:
+    return bool(readings(re.sub(r"^[$€£¥]\s*|\s*[^\d)]{1,6}$", "", cell)))

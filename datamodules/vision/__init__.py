@@ -1,0 +1,1 @@
+"""Finding, checking, splitting and loading photos, for the two image data modules."""

@@ -1,0 +1,118 @@
+"""Find the photos in a folder tree, and their classes in its folders' names."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from datamodules.findings import Findings
+from datamodules.vision.sample import SPLIT_NAMES, Sample
+from lit_tasks.errors import UserError, listed
+from lit_tasks.media.images import is_image_name
+
+MAX_IMAGES = 5_000_000
+_SYSTEM_CLUTTER = {"__macosx", "@eadir", "$recycle.bin", "__pycache__", "thumbs.db", "desktop.ini", "icon\r"}
+
+
+def readable_name(name: str) -> str:
+    """Spell a file name as a person types it, although macOS splits accents off and the C locale garbles them."""
+    return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        visible = [e for e in entries if not e.name.startswith(".") and e.name.lower() not in _SYSTEM_CLUTTER]
+    return sorted(visible, key=lambda entry: entry.name)
+
+
+def images_under(folder: Path, others: list[Path], above: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield the images at any depth, through links too, and add every other file to `others`."""
+    real = folder.resolve()
+    if real in above:
+        return
+    for entry in _entries(folder):
+        if entry.is_dir():
+            yield from images_under(folder / entry.name, others, above | {real})
+        elif is_image_name(entry.name):
+            yield folder / entry.name
+        else:
+            others.append(folder / entry.name)
+
+
+def limited(samples: Iterator[Sample], source: Path) -> list[Sample]:
+    kept = []
+    for sample in samples:
+        kept.append(sample)
+        if len(kept) > MAX_IMAGES:
+            raise UserError(f"{source} has more than {MAX_IMAGES:,} images, which is the limit.")
+    return kept
+
+
+def note_other_files(others: list[Path], root: Path, findings: Findings) -> None:
+    if others:
+        names = listed((path.relative_to(root).as_posix() for path in others), 5)
+        findings.note(f"{len(others)} file(s) are in no image format that is read, and are ignored: {names}.")
+
+
+def class_folders(root: Path, splits: set[str], findings: Findings) -> tuple[list[Sample], dict[str, Path]]:
+    """Read `root/CLASS/...` or `root/SPLIT/CLASS/...`. Return the wanted splits' samples, and the split folders."""
+    if not root.is_dir():
+        hint = "is a file; a label table is given as --data.table" if root.exists() else "does not exist"
+        raise UserError(f"--data.root {root} {hint}.")
+    folders = _split_folders(root, findings)
+    if "val" not in folders and "val" in splits:
+        splits = splits | {"train"}  # validation is cut from it
+    sources = {split: folder for split, folder in folders.items() if split in splits} if folders else {None: root}
+    others: list[Path] = []
+    found = (s for split, folder in sources.items() for s in _classes_in(folder, root, split, others, findings))
+    samples = limited(found, root)
+    note_other_files(others, root, findings)
+    return samples, folders
+
+
+def class_names(folder: Path) -> list[str]:
+    return sorted(readable_name(entry.name) for entry in _entries(folder) if entry.is_dir())
+
+
+def _split_folders(root: Path, findings: Findings) -> dict[str, Path]:
+    names = [entry.name for entry in _entries(root) if entry.is_dir()]
+    # "train" may be a class, beside "car" and "bus": a split holds folders.
+    splits = [name for name in names if name.lower() in SPLIT_NAMES and _holds_classes(root / name)]
+    if names and not splits and all(name.lower() in SPLIT_NAMES for name in names):
+        raise UserError(f"{root / names[0]} has no class folders. Sort its photos into some, or give a --data.table.")
+    if not names:
+        raise UserError(f"{root} has no class folders. Put each class's photos in one, or give a --data.table.")
+    has_train = any(SPLIT_NAMES[name.lower()] == "train" for name in splits)
+    if not has_train and any(name.lower() not in SPLIT_NAMES for name in names):
+        return {}
+    if len(splits) < len(names):
+        findings.warn(
+            f"{listed(n for n in names if n not in splits)} in {root}: not a split with class folders, so ignored."
+        )
+    folders: dict[str, Path] = {}
+    for name in splits:
+        if (first := folders.setdefault(SPLIT_NAMES[name.lower()], root / name)).name != name:
+            raise UserError(f"{root} has both {first.name}/ and {name}/. Merge them, or rename one.")
+    return folders
+
+
+def _holds_classes(folder: Path) -> bool:
+    return any(entry.is_dir() for entry in _entries(folder))
+
+
+def _classes_in(
+    folder: Path, root: Path, split: str | None, others: list[Path], findings: Findings
+) -> Iterator[Sample]:
+    for entry in _entries(folder):
+        path = folder / entry.name
+        if entry.is_dir():
+            empty = True
+            for image in images_under(path, others, frozenset({root.resolve(), folder.resolve()})):
+                empty = False
+                yield Sample(image, image.relative_to(root).as_posix(), (readable_name(entry.name),), split)
+            if empty:
+                findings.warn(f"the class folder {path.relative_to(root).as_posix()} has no images, and is ignored.")
+        elif is_image_name(entry.name):
+            findings.fault(f"{path.relative_to(root).as_posix()} is in no class folder")
+        else:
+            others.append(path)

@@ -1,0 +1,306 @@
+"""What the two image data modules share: the check, the split, and the hand-over to the task."""
+
+import hashlib
+import json
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+
+from datamodules.base import DataModule
+from datamodules.tables.table import Table, TableFormat, is_table_name, read_table
+from datamodules.vision import check, folders
+from datamodules.vision.dataset import Augmentation, ImageDataset
+from datamodules.vision.sample import Sample
+from datamodules.vision.splits import make_split
+from lit_tasks.errors import UserError, check_range
+from lit_tasks.runtime.atomic import PathLike, write_text
+from lit_tasks.runtime.text import csv_text
+from lit_tasks.vision.batches import Labels
+from lit_tasks.vision.preprocessing import Preprocessing
+from lit_tasks.vision.task import ImageTask
+
+_SPLITS_READ = {"fit": {"train", "val"}, "validate": {"val"}, "test": {"test"}}
+_HOW_TO_GIVE = {
+    "train": "a train/ folder, or --data.table",
+    "val": "a val/ folder, or --data.val_table",
+    "test": "a test/ folder, or --data.test_table",
+}
+
+
+class ImageDataModule(DataModule):
+    """The base of `ImageFolderDataModule` and `ImageTableDataModule`.
+
+    Attributes:
+        samples: Each split's photos, after `setup`.
+        split_was_made: Whether validation was cut from the training data.
+    """
+
+    source_options = ("root", "table", "val_table", "test_table")
+    stratified: ClassVar[bool]
+
+    def __init__(
+        self,
+        *,
+        val_table: str | Path | None = None,
+        test_table: str | Path | None = None,
+        image_column: str | int | None = None,
+        group: str | int | None = None,
+        encoding: str | None = None,
+        sheet: str | None = None,
+        val_fraction: float = 0.2,
+        split_seed: int = 0,
+        skip_bad: bool = False,
+        vertical_flip: bool = False,
+        jitter: float = 0.0,
+        hue: float = 0.0,
+        patch_size: int | None = None,
+        demo: bool = False,
+        batch_size: int = 16,
+        num_workers: int | None = None,
+        seed: int | None = None,
+    ) -> None:
+        """
+        Args:
+            val_table: The validation table. Without one, or a val/ folder, a split is made.
+            test_table: The table that `lightning test` scores.
+            image_column: The name or number of the column of images; by default the one that names files.
+            group: A column whose equal values stay on one side of the split that is made.
+            encoding: The tables' encoding, where it is not Unicode and cannot be worked out.
+            sheet: The sheet of a workbook; by default the first that names images.
+            val_fraction: The share that a made split holds out.
+            split_seed: Seeds that split. It is apart from `seed`, so that runs share a validation set.
+            skip_bad: Leave out damaged files, bad rows, and training copies of validation images.
+            vertical_flip: Turn half of the training photos upside down.
+            jitter: Scale brightness and contrast by up to this share.
+            hue: Shift the hue by up to this share of the colour circle; 0.5 makes colour meaningless.
+            patch_size: Train on random squares of this side, cut from the resized photo.
+            demo: Use generated sample data if no data is given.
+            batch_size: Images in a batch on each device.
+            num_workers: Loader processes for each device; by default some on CUDA, and threads elsewhere.
+            seed: Seeds the order and the augmentation; by default the seed of `seed_everything`, or 0.
+        """
+        super().__init__(batch_size, num_workers, seed)
+        check_range("data.val_fraction", val_fraction, 0, 1, "()")
+        options = self.hparams
+        self._augmentation = Augmentation(
+            options["flip"], vertical_flip, options["min_crop_area"], jitter, hue, patch_size
+        )
+        self._format = TableFormat(encoding, sheet, None if image_column is None else str(image_column))
+        self.samples: dict[str, list[Sample]] = {}
+        self.split_was_made = False
+        self._input: Path | None = None
+        self._trained_on: set[int] | None = None
+
+    @abstractmethod
+    def _demo_sources(self) -> dict[str, Path]: ...
+
+    @abstractmethod
+    def _samples_in(self, table: Table, first: bool) -> list[Sample]:
+        """Read a table's labels. Tables after the `first` must offer the same ones."""
+
+    @abstractmethod
+    def _examine(self, samples: list[Sample], stage: str) -> list[Sample]:
+        """Check the labels of the readable samples, which have their splits, and return those to keep."""
+
+    @abstractmethod
+    def _labels(self) -> Labels: ...
+
+    @abstractmethod
+    def _targets(self, split: str) -> torch.Tensor:
+        """Encode a split's labels for the task. This may drop samples from the split."""
+
+    @abstractmethod
+    def _label_columns(self, sample: Sample) -> dict[str, str | float]:
+        """Return a sample's cells in the saved split."""
+
+    @classmethod
+    def outdated_by(cls, given: set[str]) -> set[str]:
+        sources = super().outdated_by(given)
+        # These described the old files. Labels and targets keep their names from one table to the next.
+        return sources and sources | {"encoding", "sheet", "decimal", "group", "image_column", "skip_bad"}
+
+    def _merged(self, samples: list[Sample]) -> list[Sample]:
+        return samples
+
+    def _find(self, sources: dict[str, Path], splits: set[str]) -> list[Sample]:
+        tables = {"train": sources.get("table"), "val": sources.get("val_table"), "test": sources.get("test_table")}
+        # A split with no table of its own comes out of the main one.
+        if any(tables[split] is None for split in splits):
+            splits = splits | {"train"}
+        samples: list[Sample] = []
+        read = [(split, path) for split, path in tables.items() if split in splits and path is not None]
+        for split, path in read:
+            table = read_table(path, sources.get("root"), self._format, self.findings)
+            implied = None if split == "train" and tables["val"] is None else split
+            for sample in self._samples_in(table, first=split == read[0][0]):
+                sample.split = sample.split or implied
+                # A table with a split column may be given for one split, and then only those rows are meant.
+                if split in ("train", sample.split):
+                    samples.append(sample)
+        return samples
+
+    @property
+    def _task(self) -> ImageTask | None:
+        task = self.trainer.lightning_module if self.trainer else None
+        return task if isinstance(task, ImageTask) else None
+
+    def predict_on(self, input: PathLike) -> "ImageDataModule":
+        """Choose what `Trainer.predict` reads: an image, a folder tree, or a table. `samples["predict"]` lists it."""
+        self._input = Path(input).expanduser()
+        return self
+
+    def survey(self, stage: str) -> None:
+        self._trained_on = None
+        if stage == "predict":
+            self.samples["predict"] = self._inputs_to_predict()
+            return
+        sources = {name: Path(self.hparams[name]) for name in self.source_options if self.hparams[name] is not None}
+        if not sources and self.hparams["demo"]:
+            sources = self._demo_sources()
+        wanted = _SPLITS_READ[stage]
+        found = self._find(sources, wanted)
+        given = {sample.split for sample in found}
+        found = [sample for sample in found if sample.split in wanted | {"train", None}]
+        samples = self._merged(check.readable(found, next(iter(sources.values())), self.findings))
+        # Unsplit data can be tested on too, if the checkpoint says which part it has seen.
+        self.split_was_made = ("val" in wanted and "val" not in given) or given == {None}
+        if self.split_was_made and stage == "fit" and samples:
+            self._cut_validation(samples)
+        elif self.hparams["group"] is not None and stage == "fit":
+            self._warn_of_shared_groups(samples)
+        samples = self._examine(self._without_leaks(samples) if stage == "fit" else samples, stage)
+        self.findings.settle(self.hparams["skip_bad"])
+        if stage != "fit" and self.split_was_made:
+            self.samples[wanted.copy().pop()] = samples  # `dataset` narrows them, once the checkpoint is loaded
+        else:
+            self.samples |= {split: [sample for sample in samples if sample.split == split] for split in wanted}
+        for split in sorted(wanted):
+            if not self.samples[split]:
+                place = next(iter(sources.values()))
+                raise UserError(
+                    f"There are no usable '{split}' images in {place}. They come from {_HOW_TO_GIVE[split]}."
+                )
+        if stage == "fit":
+            self._summarise()
+
+    def _cut_validation(self, samples: list[Sample]) -> None:
+        try:
+            make_split(samples, self.hparams["val_fraction"], self.hparams["split_seed"], self.stratified)
+        except UserError:
+            self.findings.settle(self.hparams["skip_bad"])  # faults may be why so few are left
+            raise
+
+    def _summarise(self) -> None:
+        made = f", in a split made with seed {self.hparams['split_seed']}" if self.split_was_made else ""
+        self.findings.note(
+            f"{len(self.samples['train'])} training and {len(self.samples['val'])} validation images{made}."
+        )
+
+    def _warn_of_shared_groups(self, samples: list[Sample]) -> None:
+        train, val = ({sample.group for sample in samples if sample.split == split} for split in ("train", "val"))
+        for group in sorted(group for group in train & val if group is not None):
+            self.findings.warn(f"the group '{group}' is in both train and val, which flatters the scores.")
+
+    def _without_leaks(self, samples: list[Sample]) -> list[Sample]:
+        """Warn of copies. With `skip_bad`, drop the training copies of validation images."""
+        leaked: set[int] = set()
+        for same in check.copies(samples):
+            first, held_out = same[0], next((sample for sample in same if sample.split == "val"), None)
+            for sample in same:
+                if held_out is not None and sample.split == "train":
+                    message = f"{held_out} is identical to {sample}, a training image"
+                    if self.hparams["skip_bad"]:
+                        self.findings.fault(message)
+                        leaked.add(id(sample))
+                    else:
+                        self.findings.warn(f"{message}. --data.skip_bad true leaves the training copy out.")
+                if sample.label != first.label:
+                    labels = " and ".join(", ".join(map(str, each.label)) for each in (first, sample))
+                    self.findings.warn(f"{first} and {sample} are the same image with different labels: {labels}.")
+                elif sample is not first and sample.path == first.path and sample.split == first.split:
+                    self.findings.warn(f"{first} is listed again in {sample.line}, and counts twice.")
+        return [sample for sample in samples if id(sample) not in leaked]
+
+    def _inputs_to_predict(self) -> list[Sample]:
+        source = self._input
+        if source is None:
+            raise UserError("Say what to predict on: --input, or in Python datamodule.predict_on(path).")
+        if not source.exists():
+            raise UserError(f"--input {source} does not exist.")
+        if source.is_dir():
+            others: list[Path] = []
+            samples = folders.limited((Sample(p, p.as_posix()) for p in folders.images_under(source, others)), source)
+            folders.note_other_files(others, source, self.findings)
+        elif is_table_name(source.name):
+            root = self.hparams["root"]
+            table = read_table(source, root and Path(root), self._format, self.findings)
+            samples = [sample for row in table.rows if (sample := table.sample(row))]
+        else:
+            samples = [Sample(source, source.as_posix())]
+        samples = check.readable(samples, source.absolute(), self.findings)
+        self.findings.settle(skip=True)
+        if not samples:
+            raise UserError(f"--input {source} has no readable image.")
+        return samples
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit" and self._task is not None:
+            # Here rather than in the task's setup, so that the network exists when the callbacks' setup runs.
+            self._task.adapt_to(self._labels())
+
+    def dataset(self, split: str) -> ImageDataset:
+        task = self._task
+        if split in ("val", "test") and self.split_was_made and not self._fitting:
+            self._keep_unseen(split)
+        targets = None if split == "predict" else self._targets(split)
+        paths, geometry = (
+            [sample.path for sample in self.samples[split]],
+            task.preprocessing if task else Preprocessing(),
+        )
+        if split != "train":
+            return ImageDataset(paths, targets, geometry)
+        augmentation = None if task and task.fact("mode") == "probe" else self._augmentation
+        return ImageDataset(paths, targets, geometry, augmentation, plain_epochs=bool(task and task.is_probe_epoch(0)))
+
+    def _keep_unseen(self, split: str) -> None:
+        """Of unsplit data, score what a checkpoint was not trained on; with no checkpoint, the seeded split."""
+        samples = self.samples[split]
+        if all(sample.split == "val" for sample in samples):
+            return
+        if self.trainer is None or self.trainer.ckpt_path is None:
+            self._cut_validation(samples)
+            self.samples[split] = [sample for sample in samples if sample.split == "val"]
+        else:
+            self.samples[split] = [sample for sample in samples if _short(sample) not in (self._trained_on or ())]
+        if not self.samples[split]:
+            raise UserError(f"The checkpoint was trained on all of these images. Give {_HOW_TO_GIVE[split]}.")
+        self.findings.note(
+            f"The data has no '{split}' split. "
+            f"Scoring {len(self.samples[split])} of its {len(samples)} images, those held out from training."
+        )
+
+    def fingerprint(self) -> str:
+        rows = [[(sample.digest, sample.label) for sample in self.samples.get(split, [])] for split in ("train", "val")]
+        return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+
+    def state_dict(self) -> dict[str, Any]:
+        trained_on = torch.tensor([_short(sample) for sample in self.samples.get("train", [])], dtype=torch.int64)
+        return super().state_dict() | {"trained_on": trained_on}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self._trained_on = set(state_dict["trained_on"].tolist())
+
+    def save_split(self, path: PathLike) -> None:
+        """Write the training and validation images as a table that can be given back as `table`."""
+        samples = self.samples["train"] + self.samples["val"]
+        header = ["image", *self._label_columns(samples[0]), "split"]
+        rows = ([str(s.path), *self._label_columns(s).values(), str(s.split)] for s in samples)
+        write_text(path, csv_text([header, *rows]))
+
+
+def _short(sample: Sample) -> int:
+    return int(sample.digest[:15], 16)

@@ -1,0 +1,42 @@
+"""One labelled photo."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+# The names that people give to the splits, as folders or in a table's column.
+SPLIT_NAMES = {
+    "train": "train",
+    "training": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+    "test": "test",
+    "testing": "test",
+}
+
+
+@dataclass
+class Sample:
+    """
+    Attributes:
+        path: The file.
+        name: How messages and reports show it.
+        label: Its class names, or its targets' values.
+        split: "train", "val" or "test"; None until a split is made.
+        line: The table and line that list it, if any.
+        group: Photos of one group stay on one side of a split.
+        digest: A hash of the file, once it is checked.
+        look: A hash of its pixels, once it is checked.
+    """
+
+    path: Path
+    name: str
+    label: tuple[str, ...] | tuple[float, ...] = ()
+    split: str | None = None
+    line: str = ""
+    group: str | None = None
+    digest: str = ""
+    look: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.line})" if self.line else self.name
