@@ -1,0 +1,8 @@
+"""The callbacks that make a run folder. The command line adds them; in a notebook, pass them to the Trainer."""
+
+from callbacks.checkpoints import RunCheckpoints
+from callbacks.predictions import ImagePredictionWriter
+from callbacks.preemption import Preemption
+from callbacks.report import RunReport
+
+__all__ = ["ImagePredictionWriter", "Preemption", "RunCheckpoints", "RunReport"]

@@ -1,0 +1,80 @@
+"""Write a run's metrics.json, report.html and split.csv."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import lightning
+
+from callbacks.report import images, page
+from lit_tasks.errors import UserError
+from lit_tasks.runtime.atomic import write_text
+from lit_tasks.runtime.console import say
+from lit_tasks.runtime.task import Task
+from lit_tasks.vision.task import ImageTask
+
+_SECONDS_BETWEEN_REPORTS = 60
+
+
+class RunReport(lightning.Callback):
+    """Writes into `default_root_dir` as training goes, so that a killed run has its scores and a report too."""
+
+    def __init__(self) -> None:
+        self._next_report = 0.0
+
+    def on_train_start(self, trainer: Any, task: lightning.LightningModule) -> None:
+        self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+        if trainer.is_global_zero and getattr(trainer.datamodule, "split_was_made", False):
+            trainer.datamodule.save_split(Path(trainer.default_root_dir) / "split.csv")
+
+    def on_train_epoch_end(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
+        self._write_scores(trainer, task)
+        if time.monotonic() > self._next_report:
+            self._write_report(trainer, task, "Training was still going on when this was written.")
+
+    def on_fit_end(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
+        self._write_scores(trainer, task)
+        if (path := self._write_report(trainer, task)) is None:
+            return
+        if isinstance(task, Task) and task.best is not None:
+            scores, baseline = task.best["scores"], task.best["scores"].get(task.monitor.replace("val/", "baseline/"))
+            beside = "" if baseline is None else f"; the trivial baseline scores {baseline:.4g}"
+            say(f"Best {task.monitor}: {scores[task.monitor]:.4g}, in epoch {scores['epoch']}{beside}.")
+        say(f"Report: {path}")
+
+    def on_exception(
+        self, trainer: lightning.Trainer, task: lightning.LightningModule, exception: BaseException
+    ) -> None:
+        # Only once this run has the folder, and only for stops that leave the process in good order.
+        if self._next_report and isinstance(exception, UserError | SystemExit):
+            reason = "It was asked to." if isinstance(exception, SystemExit) else str(exception)
+            try:
+                self._write_scores(trainer, task)
+                self._write_report(trainer, task, f"Training stopped early. {reason}")
+            except UserError as error:
+                say(str(error))  # the error that stopped the run is the one to raise
+
+    def _write_scores(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
+        if trainer.is_global_zero and isinstance(task, Task) and task.best is not None:
+            write_text(
+                Path(trainer.default_root_dir) / "metrics.json", json.dumps(task.best["scores"], indent=2) + "\n"
+            )
+
+    def _write_report(self, trainer: Any, task: lightning.LightningModule, status: str = "") -> Path | None:
+        if not (trainer.is_global_zero and isinstance(task, Task)):
+            return None
+        folder, data = Path(trainer.default_root_dir), trainer.datamodule
+        sections = [page.paragraph(status, "status")] if status else []
+        if task.best is None:
+            sections.append(page.paragraph("No validation has finished, so there are no scores."))
+        else:
+            sections += [page.scores_section(task), page.curves_section(task)]
+            if isinstance(task, ImageTask):
+                sections += images.sections(task, getattr(data, "samples", {}).get("val"))
+        if (findings := getattr(data, "findings", None)) is not None:
+            sections.append(page.data_section(findings.notes, findings.skipped))
+        sections.append(page.settings_section({"Model": task.hparams, "Data": data.hparams if data else {}}))
+        write_text(folder / "report.html", page.document(f"{type(task).__name__}: {folder.absolute().name}", sections))
+        self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
+        return folder / "report.html"

@@ -1,0 +1,149 @@
+"""The report's HTML, and the sections that every workload has. Text is escaped unless it is `Html`."""
+
+import base64
+import contextlib
+import io
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from html import escape
+from typing import Any
+
+from lit_tasks.runtime.task import Task
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff; max-width: 1100px; margin: 2em auto;
+       padding: 0 1em }
+h2 { margin-top: 1.8em; border-bottom: 1px solid #d8dee4 }
+.table { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .25em .8em; text-align: right; border-bottom: 1px solid #eaeef2 }
+th:first-child, td:first-child, .settings td, .settings th { text-align: left }
+.matrix td { text-align: center; padding: .25em; min-width: 1.9em }
+.matrix thead th { writing-mode: vertical-rl; rotate: 180deg; text-align: left; padding: .4em .25em }
+.plot { max-width: 100% }
+.gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(165px, 1fr)); gap: 1em }
+figure { margin: 0; font-size: 13px; overflow-wrap: anywhere }
+figure img { width: 100%; aspect-ratio: 1; object-fit: contain; background: #f6f8fa }
+small { color: #59636e; display: block }
+li, .settings td { overflow-wrap: anywhere }
+.status { background: #fff8c5; padding: .6em 1em }
+"""
+
+
+class Html(str):
+    """Markup that is safe as it stands."""
+
+
+def tag(name: str, *content: Any, **attributes: str) -> Html:
+    pairs = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items())
+    inner = "".join(part if isinstance(part, Html) else escape(str(part)) for part in content)
+    return Html(f"<{name}{pairs}>" if name == "img" else f"<{name}{pairs}>{inner}</{name}>")
+
+
+def document(title: str, sections: Iterable[Html]) -> str:
+    head = '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
+    html = tag(
+        "html",
+        tag("head", Html(head), tag("title", title), tag("style", Html(_STYLE))),
+        tag("body", tag("h1", title), *sections),
+        lang="en",
+    )
+    # A file name that is not UTF-8 must not make the page invalid.
+    return f"<!doctype html>\n{html}\n".encode(errors="surrogateescape").decode(errors="replace")
+
+
+def section(title: str, *content: Any) -> Html:
+    return tag("section", tag("h2", title), *content)
+
+
+def paragraph(text: str, style: str = "") -> Html:
+    return tag("p", text, class_=style)
+
+
+def table(header: Sequence[Any], rows: Iterable[Sequence[Any]], style: str = "") -> Html:
+    """Make a table. A cell that is `Html` is a whole <td> already."""
+    head = tag("thead", tag("tr", *(tag("th", name) for name in header)))
+    body = (tag("tr", *(cell if isinstance(cell, Html) else tag("td", cell) for cell in row)) for row in rows)
+    return tag("div", tag("table", head, tag("tbody", *body), class_=style), class_="table")
+
+
+def picture(data: bytes, kind: str, description: str, style: str = "") -> Html:
+    return tag("img", src=f"data:image/{kind};base64,{base64.b64encode(data).decode()}", alt=description, class_=style)
+
+
+@contextlib.contextmanager
+def _plain_text() -> Iterator[None]:
+    """Leave text to the browser, which has the fonts for any script, and never read it as mathematics."""
+    import matplotlib
+
+    settings: Any = {
+        "svg.fonttype": "none",
+        "text.parse_math": False,
+        "axes.spines.top": False,
+        "axes.spines.right": False,
+    }
+    with matplotlib.rc_context(settings), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        yield
+
+
+def plot(description: str, draw: Callable[[Any], None], size: tuple[float, float] = (3.7, 2.9)) -> Html:
+    """Call `draw` with a matplotlib Axes, and return the picture."""
+    from matplotlib.figure import Figure
+
+    with _plain_text():
+        figure = Figure(size, layout="constrained")
+        draw(figure.subplots())
+        figure.savefig(drawing := io.BytesIO(), format="svg", dpi=150, metadata={"Date": None, "Creator": None})
+    return picture(drawing.getvalue(), "svg+xml", description, "plot")
+
+
+def number(value: float | None) -> str:
+    if value is None or value != value:
+        return "not applicable"
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
+
+
+def scores_section(task: Task) -> Html:
+    assert task.best is not None
+    scores = task.best["scores"]
+    rows = [
+        (f"val/{name}", number(scores.get(f"val/{name}")), number(scores.get(f"baseline/{name}")))
+        for name in task.headline_scores
+    ]
+    best = f"The best checkpoint, by {task.monitor}, is from epoch {scores['epoch']} (step {scores['step']})."
+    return section("Scores", paragraph(best), table(("Score", "Best checkpoint", task.baseline_name), rows))
+
+
+def curves_section(task: Task) -> Html:
+    assert task.best is not None
+    best = task.best["scores"]
+    axis = "epoch" if len({row["epoch"] for row in task.history}) == len(task.history) else "step"
+
+    def curves(name: str) -> Html:
+        def draw(axes: Any) -> None:
+            for stage, colour in (("train", "#8c959f"), ("val", "#0969da")):
+                if rows := [row for row in task.history if f"{stage}/{name}" in row]:
+                    values = [row[f"{stage}/{name}"] for row in rows]
+                    axes.plot([row[axis] for row in rows], values, ".-", label=stage, color=colour)
+            axes.plot(best[axis], best[f"val/{name}"], "o", mfc="none", ms=11, color="#1a7f37", label="best")
+            axes.set(title=name, xlabel=axis)
+            axes.locator_params("x", integer=True, min_n_ticks=1)
+            axes.legend(frameon=False)
+
+        return plot(f"{name} by {axis}", draw)
+
+    return section("Curves", *map(curves, dict.fromkeys(("loss", task.monitor.removeprefix("val/")))))
+
+
+def data_section(notes: list[str], skipped: list[str]) -> Html:
+    left_out = tag("ul", *(tag("li", fault) for fault in skipped)) if skipped else paragraph("None.")
+    return section("Data", tag("ul", *(tag("li", note) for note in notes)), tag("h3", "Skipped inputs"), left_out)
+
+
+def settings_section(groups: Mapping[str, Mapping[str, Any]]) -> Html:
+    tables = (
+        tag("details", tag("summary", title), table(("Option", "Value"), sorted(options.items()), "settings"))
+        for title, options in groups.items()
+    )
+    return section("Settings", *tables)

@@ -1,0 +1,8 @@
+# Classify photos: a linear probe on DINOv2, then refinement of its top layers where that helps
+model:
+  class_path: lit_tasks.ImageClassifier
+  init_args:
+    backbone: facebook/dinov2-small
+    mode: auto
+data:
+  class_path: datamodules.ImageFolderDataModule

@@ -1,0 +1,204 @@
+"""`fit`, `validate`, `test` and `predict`, on Lightning's own parser and Trainer."""
+
+import contextlib
+import json
+import logging
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import lightning
+import yaml
+from jsonargparse import ArgumentError
+from lightning.pytorch.callbacks import ProgressBar as AnyProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from lit_tasks.errors import UserError
+from lit_tasks.runtime import run_folder
+from lit_tasks.runtime.atomic import write_text
+from lit_tasks.runtime.checkpoint import ENTRY, class_path
+from lit_tasks.runtime.command_line import CommandLine
+from lit_tasks.runtime.complaints import reword
+from lit_tasks.runtime.console import is_first_rank, say
+from lit_tasks.runtime.layering import arguments_for, open_checkpoint
+from lit_tasks.runtime.task import Task
+from lit_tasks.runtime.trainer_parts import ProgressBar, StartOfRun, TimeLimit
+
+CONFIG_VERSION = 1
+# Lightning's advice that does not apply to our loaders and tasks, and its own use of deprecated torch names.
+_NOISE = "(?s).*(does not have many workers|smaller than the logging interval|`max_epochs` was not set|LeafSpec)"
+
+
+class TaskCLI(LightningCLI):
+    """Parses one verb and builds its objects. The callbacks are passed in, since this package cannot import them."""
+
+    def __init__(
+        self,
+        command: CommandLine,
+        checkpoints: type[lightning.Callback],
+        fit_callbacks: Sequence[Callable[[], lightning.Callback]],
+        prediction_writer: Callable[[Path], lightning.Callback],
+    ) -> None:
+        self._command, self._verb = command, command.verb
+        self._checkpoints, self._fit_callbacks, self._prediction_writer = checkpoints, fit_callbacks, prediction_writer
+        self._cleanup = contextlib.ExitStack()
+        self._folder: Path | None = None
+        self._saved, self._checkpoint = open_checkpoint(command.checkpoint, self._cleanup)
+        with _quiet_lightning():
+            super().__init__(
+                args=arguments_for(command, self._saved),
+                run=False,
+                save_config_callback=None,
+                seed_everything_default=0,
+                auto_configure_optimizers=False,
+                load_from_checkpoint_support=False,
+                trainer_defaults={"num_sanity_val_steps": 0, "enable_model_summary": False, "log_every_n_steps": 10},
+                parser_kwargs={
+                    "prog": f"lightning {self._verb}",
+                    "exit_on_error": False,
+                    "allow_abbrev": False,
+                    "description": _describe(self._verb),
+                },
+            )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--config_version", type=int, default=CONFIG_VERSION, help="The format of a saved config.")
+        parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to resume, score or predict with.")
+        parser.add_class_arguments(self._checkpoints, "checkpoints")
+        if self._verb == "predict":
+            parser.add_argument("--input", type=str, required=True, help="An image, a folder or a table.")
+            parser.add_argument("--output", type=str, default="predictions.csv", help="The CSV file to write.")
+        elif self._verb != "fit":
+            parser.add_argument("--output", type=str | None, help="Also write the scores to this JSON file.")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        try:
+            self.config = parser.parse_args(args)
+        except ArgumentError as error:
+            raise UserError(reword(str(error), self._verb)) from error
+        if self.config.config_version > CONFIG_VERSION:
+            raise UserError(f"The config has version {self.config.config_version}. Upgrade lit-tasks to read it.")
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except (ValueError, TypeError, MisconfigurationException) as error:
+            self._cleanup.close()
+            cause = next((each for each in _causes(error) if isinstance(each, UserError)), error)
+            raise UserError(str(cause)) from error
+
+    def instantiate_trainer(self, **kwargs: Any) -> lightning.Trainer:
+        settings = dict(self.config_init.trainer)
+        given = settings["callbacks"] or []
+        ours: list[lightning.Callback] = list(given) if isinstance(given, list) else [given]
+        if settings["enable_progress_bar"] is not False and not any(isinstance(c, AnyProgressBar) for c in ours):
+            ours.append(ProgressBar())
+        if settings["max_time"] is not None:
+            ours.append(TimeLimit(settings["max_time"]))
+            settings["max_time"] = None
+        if self._verb == "fit" and not settings["fast_dev_run"]:
+            ours += self._prepare_run(settings)
+        else:
+            settings["logger"] = False if settings["logger"] is None else settings["logger"]
+        if self._verb == "predict":
+            output = Path(self.config.output).expanduser()
+            if output.resolve() in (Path(self.config.input).resolve(), self._checkpoint.resolve()) and output.is_file():  # type: ignore[union-attr]
+                raise UserError(f"--output {output} is an input of this command. Choose another name.")
+            ours.append(self._prediction_writer(output))
+        settings.update(kwargs, callbacks=ours)
+        return self.trainer_class(**settings)
+
+    def _prepare_run(self, settings: dict[str, Any]) -> list[lightning.Callback]:
+        command, asked = self._command, settings["default_root_dir"]
+        folder = self._folder = run_folder.choose(asked, command.checkpoint, command.name or "run", is_first_rank())
+        if not asked:
+            self._cleanup.callback(_remove_if_empty, folder)
+        settings["default_root_dir"] = str(folder)
+        if settings["logger"] in (None, True):
+            settings["logger"] = TensorBoardLogger(folder, name="tensorboard", version="", default_hp_metric=False)
+        saving = [] if settings["enable_checkpointing"] is False else [self.config_init.checkpoints]
+        return [StartOfRun(self._start_run), *(make() for make in self._fit_callbacks), *saving]
+
+    def _start_run(self) -> None:
+        """Claim the folder, now that the data and the model have passed their checks."""
+        assert self._folder is not None
+        settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
+        # Left out, so that the file repeats the run in a new folder, and resumes it wherever it has been moved.
+        del settings["ckpt_path"], settings["trainer"]["default_root_dir"]
+        for key, instance in (("model", self.model), ("data", self.datamodule)):
+            if instance is not None:
+                settings[key]["class_path"] = class_path(type(instance))
+        for name in getattr(self.datamodule, "source_options", ()):
+            if name in settings["data"].get("init_args", {}):
+                settings["data"]["init_args"][name] = self.datamodule.hparams[name]
+        write_text(self._folder / run_folder.CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        run_folder.carry_best(self._command.checkpoint, self._folder)
+        say(f"Run folder: {self._folder}")
+
+    def run(self) -> None:
+        with self._cleanup, _quiet_lightning():
+            if isinstance(self.model, Task) and ENTRY in self._saved:
+                # Restored here already, so that setup neither downloads a backbone nor takes the classes from the data.
+                self.model.refuse_conflicts(self._saved)
+                self.model.restore(self._saved)
+            self._saved = {}
+            arguments = {"model": self.model, "datamodule": self.datamodule, "ckpt_path": self._checkpoint}
+            try:
+                if self._verb == "fit":
+                    self._fit(arguments)
+                elif self._verb == "predict":
+                    self.datamodule.predict_on(self.config.input)
+                    self.trainer.predict(**arguments, return_predictions=False, weights_only=True)
+                else:
+                    self._show(getattr(self.trainer, self._verb)(**arguments, verbose=False, weights_only=True))
+            except MisconfigurationException as error:
+                raise UserError(str(error)) from error
+
+    def _fit(self, arguments: dict[str, Any]) -> None:
+        self.trainer.fit(**arguments, weights_only=True)
+        started = next((c for c in self.trainer.callbacks if isinstance(c, StartOfRun)), None)  # type: ignore[attr-defined]
+        if started is not None and not started.trained:
+            say("Nothing was trained: the run has reached its end. Raise --trainer.max_epochs or max_steps to go on.")
+
+    def _show(self, results: list[dict[str, float]]) -> None:
+        if self.trainer.is_global_zero:
+            scores = {name: value for result in results for name, value in result.items()}
+            scores |= getattr(self.model, "last_scores", {})  # Lightning's copy has been through float32
+            width = max(map(len, scores), default=0)
+            sys.stdout.write("".join(f"{name:{width}}  {value:.6g}\n" for name, value in scores.items()))
+            if self.config.output is not None:
+                write_text(Path(self.config.output).expanduser(), json.dumps(scores, indent=2) + "\n")
+
+
+def _describe(verb: str) -> str:
+    return (
+        f"{verb.capitalize()}. --config takes a recipe's name or a file, and may be repeated. For the model's and the "
+        "data's options, try --model.help lit_tasks.ImageClassifier or --data.help datamodules.ImageFolderDataModule."
+    )
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
+
+
+@contextlib.contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Hide Lightning's banners and tips, so that what is said about the data stands out."""
+    with contextlib.ExitStack() as restore, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", _NOISE)
+        for name in ("lightning.pytorch", "lightning.fabric"):
+            log = logging.getLogger(name)
+            restore.callback(log.setLevel, log.level)
+            log.setLevel(logging.WARNING)
+        yield
