@@ -45,9 +45,6 @@ def main(argv: Sequence[str] | None = None) -> int:
             f"error: '{verb}' is not a verb.{suggestion(verb, _VERBS)} They are: {', '.join(_VERBS)}.", file=sys.stderr
         )
         return 2
-    # Last, so that the user's own classes resolve but their callbacks.py cannot hide ours.
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
     try:
         _VERBS[verb](verb, options)
     except (UserError, OSError) as error:
@@ -69,14 +66,22 @@ def _run_trainer(verb: str, options: list[str]) -> None:
     command = CommandLine(verb, options)
 
     import callbacks
+    import datamodules  # noqa: F401
     from lit_tasks.runtime.cli import TaskCLI
 
+    _find_users_modules()
     TaskCLI(
         command,
         checkpoints=callbacks.RunCheckpoints,
         fit_callbacks=(callbacks.Preemption, callbacks.RunReport),
         prediction_writer=callbacks.ImagePredictionWriter,
     ).run()
+
+
+def _find_users_modules() -> None:
+    """Let class paths name the user's own files. Ours are imported by now, so their callbacks.py hides nothing."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
 
 
 def _export(verb: str, options: list[str]) -> None:
@@ -87,9 +92,15 @@ def _export(verb: str, options: list[str]) -> None:
     parser.add_argument("--opset", type=int, help="the ONNX opset; by default 18, and for jetson the oldest that works")
     args = parser.parse_args(options)
 
-    import lit_tasks
+    import pydoc
 
-    for path in lit_tasks.load(args.ckpt_path).export(args.format, args.output, args.ckpt_path, args.opset):
+    from lit_tasks.runtime.checkpoint import own_entry, read_checkpoint
+    from lit_tasks.runtime.loading import task_from
+
+    checkpoint = read_checkpoint(args.ckpt_path)
+    _find_users_modules()
+    pydoc.locate(own_entry(checkpoint)["class_path"])  # imports the user's own task, as the other verbs do
+    for path in task_from(checkpoint).export(args.format, args.output, args.ckpt_path, args.opset):
         print(path)
 
 

@@ -16,7 +16,7 @@ from datamodules.findings import Findings
 from datamodules.sampling import STEP, Position, RemainingBatches, evaluation_share, random_stream, shuffled_batches
 from lit_tasks.errors import UserError, check_range
 from lit_tasks.runtime import private
-from lit_tasks.runtime.checkpoint import plain
+from lit_tasks.runtime.checkpoint import make_options_storable, plain
 
 
 class DataModule(lightning.LightningDataModule, ABC):
@@ -42,13 +42,13 @@ class DataModule(lightning.LightningDataModule, ABC):
         check_range("data.num_workers", num_workers, 0, 256)
         check_range("data.seed", seed, 0)
         self.save_hyperparameters(logger=False)
-        self.hparams.update({name: plain(value, name) for name, value in self.hparams.items()})
+        self.batch_size, self.num_workers, self._chosen_seed = plain([batch_size, num_workers, seed], "seed")
+        make_options_storable(self)
         for name in self.source_options:
             if self.hparams.get(name) == "":
                 raise UserError(f"--data.{name} is empty.")
             if self.hparams.get(name) is not None:
                 self.hparams[name] = os.path.abspath(os.path.expanduser(self.hparams[name]))  # noqa: PTH100, PTH111
-        self.batch_size, self.num_workers = self.hparams["batch_size"], self.hparams["num_workers"]
         self.findings = Findings()
         self._seed = 0
         self._position = Position()
@@ -91,7 +91,7 @@ class DataModule(lightning.LightningDataModule, ABC):
         if self.trainer is not None:
             private.disable_sampler_injection(self.trainer)
         if stage == "fit":
-            seed = self.hparams["seed"]
+            seed = self._chosen_seed
             self._seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
             self._position.epoch, self._position.batch = self.trainer.current_epoch if self.trainer else 0, 0
 
@@ -174,8 +174,8 @@ class DataModule(lightning.LightningDataModule, ABC):
                 "The data differs from what the checkpoint was trained on: files, labels or the split have changed. "
                 "Restore it to resume, or start a new run from these weights with --model.init_from CHECKPOINT."
             )
-        if self.hparams["seed"] not in (None, state_dict["seed"]):
-            raise UserError(f"--data.seed is {self.hparams['seed']} here and {state_dict['seed']} in the checkpoint.")
+        if self._chosen_seed not in (None, state_dict["seed"]):
+            raise UserError(f"--data.seed is {self._chosen_seed} here and {state_dict['seed']} in the checkpoint.")
         for (name, now), before in zip(self._epoch_layout().items(), state_dict["layout"], strict=True):
             if now != before and state_dict["batch"]:
                 raise UserError(

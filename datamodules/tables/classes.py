@@ -48,8 +48,11 @@ def read_classes(
 
 def _label_columns(table: Table, group: int | None, many: bool | None) -> list[int]:
     spare = table.spare_columns(group)
-    named = [column for column in spare if _LABEL_HEADER.fullmatch(folded(table.name(column)))]
+    named = [
+        column for column, name in enumerate(table.header) if _LABEL_HEADER.fullmatch(folded(name)) and column != group
+    ]
     if len(named or spare) == 1:
+        table.findings.note(f"The labels of {table.path.name} are in '{table.name((named or spare)[0])}'.")
         return named or spare
     flags = [column for column in spare if all(folded(row[column]) in _FLAGS for row in table.rows[:20])]
     if many is not None and spare and flags == spare:

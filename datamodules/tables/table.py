@@ -9,6 +9,7 @@ from pathlib import Path
 from datamodules.findings import Findings
 from datamodules.tables.finder import ImageFinder
 from datamodules.tables.grid import Row, read_grid
+from datamodules.tables.numbers import readings
 from datamodules.vision.sample import SPLIT_NAMES, Sample
 from lit_tasks.errors import UserError, listed, suggestion
 from lit_tasks.media.images import is_image_name
@@ -72,14 +73,25 @@ class Table:
         self.image_column = self._choose_image_column(rows, image_column)
         self.rows = self._take_header(rows)
         filled = Counter(column for row in self.rows for column, cell in enumerate(row.cells) if cell)
-        named = {column for column, name in enumerate(self.header) if name}
-        # Beyond the header, or where few rows reach, a cell is the overflow of an unquoted separator.
-        usual = named or {column for column, count in filled.items() if count * 2 > len(self.rows)}
-        self._width = max(usual | {self.image_column}) + 1
-        if not named and len(usual) < 2:
-            self._width = max(filled) + 1
+        self._width = max(self._usual_width(filled), self.image_column + 1)
         self._filled = sorted(column for column in filled if column < self._width)
         self._split_column = next(filter(self._holds_splits, self._filled), None)
+
+    def _usual_width(self, filled: Counter[int]) -> int:
+        """Say how many cells a row may have. Any more are the overflow of a separator that was not quoted."""
+        if self.separator is None:
+            return max(max(filled) + 1, len(self.header))
+        if not self.header:
+            usual = [column for column, count in filled.items() if count * 2 > len(self.rows)]
+            return max(usual if len(usual) > 1 else filled) + 1
+        width = max(column for column, name in enumerate(self.header) if name) + 1
+        # A nameless last column may hold notes or a row counter, but other digits could be the 5 of 1,5.
+        for column in range(width, len(self.header)):
+            digits = [int(row[column]) for row in self.rows if row[column].isdecimal()]
+            if digits and (len(digits) < len(self.rows) or digits != sorted(set(digits)) or digits[0] > 1):
+                break
+            width = column + 1
+        return width
 
     def _choose_image_column(self, rows: list[Row], wanted: str | None) -> int:
         sample = rows[:: max(len(rows) // _SAMPLED_ROWS, 1)] + rows[:50]
@@ -108,17 +120,18 @@ class Table:
         return candidates[0]
 
     def _no_images(self, rows: list[Row], column: int) -> UserError:
-        row = next((row for row in rows if is_image_name(row[column])), None)
-        if row is None and len(rows) == 1:
-            return UserError(f"The table {self.path} has no rows that name an image, only {listed(rows[0].cells)}.")
-        row = row or rows[1]
+        header = next((place for place, row in enumerate(rows[:50]) if self._is_image_header(row[column])), 0)
+        named = [row for row in rows if is_image_name(row[column])] or rows[header + 1 :]
+        if not named:
+            return UserError(f"The table {self.path} has no rows that name an image, only {listed(rows[-1].cells)}.")
+        row = named[0]
         return UserError(
             f"None of the images in {self.path} exists; the first is {row[column]} on line {row.line}. Paths are "
             "relative to the table's folder. If the images are elsewhere, give their folder with --data.root."
         )
 
     def _is_image_header(self, cell: str) -> bool:
-        return bool(_IMAGE_HEADER.search(folded(cell))) and not re.search(r"\d", cell) and not self._names_image(cell)
+        return bool(_IMAGE_HEADER.search(folded(cell))) and not self._names_image(cell)
 
     def _names_image(self, cell: str) -> bool:
         return is_image_name(cell) or bool(self._finder.find(cell))
@@ -127,9 +140,7 @@ class Table:
         """Keep the header, and return the rows of data."""
         column = self.image_column
         start = next(place for place, row in enumerate(rows) if self._names_image(row[column]))
-        above = [place for place in range(start) if rows[place][column]]
-        # An id with a digit, such as 007, is a row whose image is missing, not a header.
-        worded = [place for place in above if not re.search(r"\d", rows[place][column])]
+        worded = [p for p in range(start) if rows[p][column] and not self._resembles_data(rows[p], rows[start:])]
         hinted = [place for place in worded if self._is_image_header(rows[place][column])]
         width = sum(map(bool, rows[start].cells))
         full = [place for place in hinted or worded if sum(map(bool, rows[place].cells)) >= min(width, 2)]
@@ -148,6 +159,18 @@ class Table:
             shown = listed((f"{row.line}: {' '.join(filter(None, row.cells))[:40]}" for row in ignored), 5)
             self.findings.note(f"In {self.path.name}, these lines are titles, units or comments, not data: {shown}.")
         return data
+
+    def _resembles_data(self, row: Row, data: list[Row]) -> bool:
+        """Tell a row whose image is missing from a header, so that it is reported rather than lost."""
+        cell = row[self.image_column]
+        if _IMAGE_HEADER.fullmatch(folded(cell)):
+            return False
+        others = [(column, other) for column, other in enumerate(row.cells) if other and column != self.image_column]
+        usual = [
+            readings(other) or any(below[column] == other for below in data[:_SAMPLED_ROWS] if below.cells != row.cells)
+            for column, other in others
+        ]
+        return bool(usual and all(usual)) or bool(re.search(r"\d", cell) and not _IMAGE_HEADER.search(folded(cell)))
 
     def _holds_splits(self, column: int) -> bool:
         named = folded(self.name(column)) in _SPLIT_HEADERS

@@ -161,9 +161,12 @@ class ImageDataModule(DataModule):
             sources = self._demo_sources()
         wanted = _SPLITS_READ[stage]
         found = self._find(sources, wanted)
+        source = next(iter(sources.values()))
         given = {sample.split for sample in found}
+        if stage == "fit" and given and not given & {"train", None}:
+            raise _nothing_in("train", source)
         found = [sample for sample in found if sample.split in wanted | {"train", None}]
-        samples = self._merged(check.readable(found, next(iter(sources.values())), self.findings))
+        samples = self._merged(check.readable(found, source, self.findings))
         # Unsplit data can be tested on too, if the checkpoint says which part it has seen.
         self.split_was_made = ("val" in wanted and "val" not in given) or given == {None}
         if self.split_was_made and stage == "fit" and samples:
@@ -178,10 +181,7 @@ class ImageDataModule(DataModule):
             self.samples |= {split: [sample for sample in samples if sample.split == split] for split in wanted}
         for split in sorted(wanted):
             if not self.samples[split]:
-                place = next(iter(sources.values()))
-                raise UserError(
-                    f"There are no usable '{split}' images in {place}. They come from {_HOW_TO_GIVE[split]}."
-                )
+                raise _nothing_in(split, source)
         if stage == "fit":
             self._summarise()
 
@@ -300,6 +300,10 @@ class ImageDataModule(DataModule):
         header = ["image", *self._label_columns(samples[0]), "split"]
         rows = ([str(s.path), *self._label_columns(s).values(), str(s.split)] for s in samples)
         write_text(path, csv_text([header, *rows]))
+
+
+def _nothing_in(split: str, source: Path) -> UserError:
+    return UserError(f"There are no usable '{split}' images in {source}. They come from {_HOW_TO_GIVE[split]}.")
 
 
 def _short(sample: Sample) -> int:

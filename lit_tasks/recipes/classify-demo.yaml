@@ -4,11 +4,11 @@ model:
   init_args:
     backbone: torchvision/mobilenet_v3_small
     pretrained: false
-    image_size: 32
+    image_size: 64
     schedule: constant
 data:
   class_path: datamodules.ImageFolderDataModule
   init_args:
     demo: true
 trainer:
-  max_epochs: 6
+  max_epochs: 8

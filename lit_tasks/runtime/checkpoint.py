@@ -1,35 +1,20 @@
-"""The checkpoint contract: a Lightning checkpoint with one more entry, written atomically."""
+"""The checkpoint contract: a Lightning checkpoint with one more entry."""
 
+import inspect
 import os
 import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from lit_tasks.errors import UserError
 from lit_tasks.runtime.atomic import PathLike
-from lit_tasks.runtime.weights import read_tensors, write_tensors
+from lit_tasks.runtime.weights import read_tensors
 
 ENTRY = "lit_tasks"
 FORMAT_VERSION = 1
 _OUR_PACKAGES = ("lit_tasks", "datamodules")
-
-
-class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning stages a save in the temp folder, so a kill can corrupt it, and it swallows permission errors."""
-
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        if "://" in str(path) or storage_options is not None:
-            super().save_checkpoint(checkpoint, path, storage_options)
-        else:
-            write_tensors(path, checkpoint)
-
-    def load_checkpoint(self, path: Any, map_location: Any = "cpu", weights_only: bool | None = None) -> dict[str, Any]:
-        if "://" in str(path) or weights_only is False:
-            return super().load_checkpoint(path, map_location, weights_only=weights_only is not False)
-        return read_tensors(path)
 
 
 def read_checkpoint(path: PathLike) -> dict[str, Any]:
@@ -57,6 +42,15 @@ def class_path(kind: type) -> str:
     if package in _OUR_PACKAGES and getattr(sys.modules[package], kind.__name__, None) is kind:
         return f"{package}.{kind.__name__}"
     return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def make_options_storable(owner: Any) -> None:
+    """Make a task's or data module's `hparams` plain values that its own constructor takes."""
+    taken = inspect.signature(type(owner)).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
+    options = {name: plain(value, name) for name, value in owner.hparams.items() if takes_any or name in taken}
+    owner.hparams.clear()
+    owner.hparams.update(options)
 
 
 def plain(value: Any, option: str) -> Any:

@@ -2,24 +2,32 @@
 
 import sys
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from lightning.pytorch.utilities import rank_zero_only
+from lightning_utilities.core.rank_zero import rank_zero_only
 from tqdm.auto import tqdm
 
 T = TypeVar("T")
 
 
 def is_first_rank() -> bool:
-    """Answer even before there is a Trainer, from what the launcher put in the environment."""
+    """Answer from what importing Lightning learnt of the launcher, and later from the Trainer."""
     return getattr(rank_zero_only, "rank", 0) == 0
 
 
-@rank_zero_only
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    if is_first_rank():
+        tqdm.write(message, file=sys.stderr)
+
+
+def bar(label: str, total: float, unit: str, **options: Any) -> Any:
+    # In a log file, every redraw is one more line.
+    pause = 0.1 if sys.stderr.isatty() or "ipykernel" in sys.modules else 10
+    return tqdm(
+        desc=label, total=total, unit=unit, leave=False, mininterval=pause, disable=not is_first_rank(), **options
+    )
 
 
 def progress(items: Iterable[T], label: str, total: int, unit: str) -> Iterable[T]:
     """Show a bar once the work has taken half a second."""
-    return tqdm(items, desc=label, total=total, unit=unit, delay=0.5, leave=False, disable=not is_first_rank())
+    return bar(label, total, unit, iterable=items, delay=0.5)

@@ -35,7 +35,10 @@ def arguments_for(command: CommandLine, saved: dict[str, Any]) -> list[str]:
     if command.verb == "fit" and command.name is None and (run := run_folder.run_of(command.checkpoint)):
         layers.append(read_config(str(run / run_folder.CONFIG), command.verb))
     layers += command.layers
-    return [layer if isinstance(layer, str) else f"--config={json.dumps(layer, default=str)}" for layer in layers]
+    return [
+        layer if isinstance(layer, str) else f"--config={json.dumps(layer, ensure_ascii=False, default=str)}"
+        for layer in layers
+    ]
 
 
 def _remembered(command: CommandLine, saved: dict[str, Any]) -> dict[str, Any]:

@@ -20,14 +20,15 @@ def allow_unused_parameters(trainer: lightning.Trainer) -> None:
         trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
 
 
-def settle_loop_state(checkpoint: dict[str, Any], batches_per_epoch: float, validated: bool) -> None:
+def settle_loop_state(checkpoint: dict[str, Any], trainer: lightning.Trainer, validated: bool) -> None:
     """Rewrite the saved loop counters so that a resumed run does exactly what was still to do.
 
-    Lightning counts an epoch that a limit cut short as finished, and skips a validation that was due or under way.
+    Left alone, Lightning counts an epoch that a limit cut short as finished, skips a validation that was due or
+    under way, and under `max_steps` follows a finished epoch with an empty one.
 
     Args:
         checkpoint: The checkpoint being saved.
-        batches_per_epoch: The length of a whole epoch.
+        trainer: The Trainer that saves it.
         validated: Whether a validation has finished since the last training batch.
     """
     loop = checkpoint["loops"]["fit_loop"]
@@ -35,27 +36,39 @@ def settle_loop_state(checkpoint: dict[str, Any], batches_per_epoch: float, vali
     done = batches["current"]["processed"]
     if done == 0 or done != batches["current"]["ready"]:
         return
-    epoch_closed = epochs["total"]["processed"] == epochs["total"]["started"]
-    if epoch_closed and (done >= batches_per_epoch or batches["is_last_batch"]):
-        return
+    ended = epochs["total"]["processed"] == epochs["total"]["started"]
+    whole = done >= trainer.num_training_batches or batches["is_last_batch"]
+    closed = whole and (ended or not _validation_is_due(trainer))
     for span in ("total", "current"):
-        epochs[span]["processed"] = epochs[span]["completed"] = epochs[span]["started"] - 1
+        epochs[span]["processed"] = epochs[span]["completed"] = epochs[span]["started"] - (not closed)
         batches[span]["completed"] = batches[span]["processed"]
+    if closed:
+        batches.update(current=_counters(0), is_last_batch=False)
+        return
     checkpoint["epoch"] = epochs["total"]["processed"]
     if not validated:
         # One batch started and none processed reads as "stopped in validation", which Lightning runs again if due.
-        loop["epoch_loop.val_loop.batch_progress"] = {
-            "total": {"ready": 1, "started": 1, "processed": 0, "completed": 0},
-            "current": {"ready": 0, "started": 0, "processed": 0, "completed": 0},
-            "is_last_batch": False,
-        }
+        total = _counters(0) | {"ready": 1, "started": 1}
+        loop["epoch_loop.val_loop.batch_progress"] = {"total": total, "current": _counters(0), "is_last_batch": False}
+
+
+def _validation_is_due(trainer: lightning.Trainer) -> bool:
+    """Ask as the resumed run will, which has not been told to stop."""
+    stopping, trainer.should_stop = trainer.should_stop, False
+    try:
+        return trainer.fit_loop.epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
+    finally:
+        trainer.should_stop = stopping
+
+
+def _counters(value: int) -> dict[str, int]:
+    return dict.fromkeys(("ready", "started", "processed", "completed"), value)
 
 
 def loops_after(epochs: int) -> dict[str, Any]:
     """Return the loop state of a run that has finished so many epochs elsewhere."""
-    counters = dict.fromkeys(("ready", "started", "processed", "completed"), epochs)
     loops: dict[str, Any] = {name: {} for name in ("validate_loop", "test_loop", "predict_loop")}
-    return loops | {"fit_loop": {"epoch_progress": {"total": counters, "current": dict(counters)}}}
+    return loops | {"fit_loop": {"epoch_progress": {"total": _counters(epochs), "current": _counters(epochs)}}}
 
 
 def attached_trainer(module: lightning.LightningModule) -> lightning.Trainer | None:

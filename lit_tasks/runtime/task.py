@@ -14,7 +14,8 @@ from torch import Tensor
 
 from lit_tasks.errors import UserError, check_range, listed
 from lit_tasks.runtime import private
-from lit_tasks.runtime.checkpoint import ENTRY, FORMAT_VERSION, AtomicCheckpointIO, class_path, own_entry, plain
+from lit_tasks.runtime.checkpoint import ENTRY, FORMAT_VERSION, class_path, make_options_storable, own_entry
+from lit_tasks.runtime.checkpoint_io import AtomicCheckpointIO
 from lit_tasks.runtime.console import say
 from lit_tasks.runtime.tally import Tally
 
@@ -46,7 +47,7 @@ class Task(lightning.LightningModule, ABC):
         super().__init__()
         check_range("model.patience", patience, 1)
         self.save_hyperparameters(logger=False)
-        self.hparams.update({name: plain(value, name) for name, value in self.hparams.items()})
+        make_options_storable(self)
         self.patience = patience
         self._forget_run()
 
@@ -200,7 +201,7 @@ class Task(lightning.LightningModule, ABC):
         checkpoint[ENTRY] = self.own_state()
         if (data := getattr(self.trainer, "datamodule", None)) is not None:
             checkpoint[ENTRY]["data_class_path"] = class_path(type(data))
-        private.settle_loop_state(checkpoint, self.trainer.num_training_batches, self._validated)
+        private.settle_loop_state(checkpoint, self.trainer, self._validated)
 
     @property
     def resuming(self) -> bool:

@@ -1,15 +1,13 @@
 """The small Trainer callbacks that the command line adds to every run."""
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import lightning
 from lightning.pytorch import callbacks
-from tqdm import tqdm
 
 from lit_tasks.runtime import private
-from lit_tasks.runtime.console import say
+from lit_tasks.runtime.console import bar, say
 from lit_tasks.runtime.task import Task
 
 
@@ -28,20 +26,10 @@ class ProgressBar(callbacks.ProgressBar):
         self._enabled = True
 
     def _advance(self, label: str, batch_idx: int, total: float) -> None:
-        if self._bar is None:
-            # In a log file, every redraw is one more line.
-            pause = 0.1 if sys.stderr.isatty() else 10
-            self._bar = tqdm(
-                desc=label,
-                total=total,
-                initial=batch_idx,
-                unit="batch",
-                leave=False,
-                mininterval=pause,
-                disable=not self._enabled,
-            )
-        else:
+        if self._bar is not None:
             self._bar.update()
+        elif self._enabled:
+            self._bar = bar(label, total, "batch", initial=batch_idx)
 
     def _close(self, *args: Any) -> None:
         if self._bar is not None:
@@ -51,7 +39,7 @@ class ProgressBar(callbacks.ProgressBar):
     def on_train_batch_start(self, trainer: lightning.Trainer, task: Any, batch: Any, batch_idx: int) -> None:
         label = task.epoch_label() if isinstance(task, Task) else f"Epoch {trainer.current_epoch}"
         self._advance(label, batch_idx, trainer.num_training_batches)
-        if batch_idx % private.logging_interval(trainer) == 0:
+        if self._bar is not None and batch_idx % private.logging_interval(trainer) == 0:
             self._bar.set_postfix(trainer.progress_bar_metrics, refresh=False)
 
     def on_validation_batch_start(

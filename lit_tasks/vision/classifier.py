@@ -9,6 +9,7 @@ from torch.nn import functional
 from torchvision.transforms import v2
 
 from lit_tasks.errors import UserError, check_range, listed
+from lit_tasks.runtime.checkpoint import own_entry
 from lit_tasks.runtime.console import say
 from lit_tasks.runtime.task import Scores
 from lit_tasks.vision import scores
@@ -98,16 +99,28 @@ class ImageClassifier(ImageTask):
             self._blueprint = self._blueprint | {"names": names}
             self.hparams["classes"] = names
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        entry = own_entry(checkpoint)
+        saved, own = entry["blueprint"], self._blueprint
+        if own is not None and saved["frequencies"] is None:
+            # An imported file knows less about its classes than the data has told this task.
+            if saved["names"] == placeholder_names(len(own["names"])):
+                saved = saved | {"names": own["names"]}
+                checkpoint["hyper_parameters"] = checkpoint["hyper_parameters"] | {"classes": own["names"]}
+            if saved["names"] == own["names"]:
+                entry["blueprint"] = saved | {"frequencies": own["frequencies"]}
+        super().on_load_checkpoint(checkpoint)
+
     def _describe(self, labels: Labels | None) -> dict[str, Any]:
         if labels is None:
-            names = self.hparams["classes"]
+            names = self.hparams.get("classes")
             if names is None or self._balanced:
                 raise UserError("Without an ImageFolderDataModule, give `classes`, and leave `balance_classes` off.")
             return {"names": names, "multi_label": False, "frequencies": None}
         if not isinstance(labels, Classes):
             raise UserError("ImageClassifier needs datamodules.ImageFolderDataModule, which reads label tables too.")
         self.name_classes(labels.names)
-        names = self.names if self.blueprint else self.hparams["classes"] or labels.names
+        names = self.names if self.blueprint else self.hparams.get("classes") or labels.names
         if set(names) != set(labels.names):
             raise UserError(
                 f"The model's classes differ from the training data's. Only in the model: "

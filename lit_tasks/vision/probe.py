@@ -9,7 +9,9 @@ from lit_tasks.runtime.console import progress
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
-_PENALTIES = (10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 1e-3, 1e-4)
+# In units of features per image, so that they stand for the same beliefs about the outputs' spread at any size.
+# The weakest is still a real limit: separable classes would otherwise drive the head to certainty.
+_PENALTIES = (30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)
 _PENALTY_FOR_TINY_SETS = 0.1
 _FOLDS = 4
 _MOST_ROWS_TO_CHOOSE_ON = 8000
@@ -25,7 +27,7 @@ def fit_probe(features: Tensor, targets: Tensor, strata: Tensor, loss: Loss) -> 
         features: [N, D], in the order of the files.
         targets: [N, K].
         strata: [N] integers; each fold gets its share of every stratum.
-        loss: The mean loss of outputs against targets.
+        loss: The loss of outputs against targets, as a mean over the images.
     """
     centre = features.mean(0)
     scale = (features - centre).square().mean().sqrt().clamp(min=1e-12)
@@ -65,7 +67,7 @@ def _solutions(
     """Solve for each penalty in turn, starting from the previous solution."""
     weight = inputs.new_zeros(targets.shape[1], inputs.shape[1], requires_grad=True)
     bias = inputs.new_zeros(targets.shape[1], requires_grad=True)
-    for penalty in penalties:
+    for penalty in (relative * inputs.shape[1] / len(inputs) for relative in penalties):
         solver = torch.optim.LBFGS([weight, bias], max_iter=iterations, history_size=10, line_search_fn="strong_wolfe")
 
         def objective(penalty: float = penalty) -> Tensor:

@@ -67,7 +67,7 @@ class ImageRegressor(ImageTask):
     def _describe(self, labels: Labels | None) -> dict[str, Any]:
         if not isinstance(labels, Targets):
             raise UserError("ImageRegressor needs datamodules.ImageTableDataModule, whose targets it standardises.")
-        expected = self.names if self.blueprint else self.hparams["targets"]
+        expected = self.names if self.blueprint else self.hparams.get("targets")
         if expected not in (None, labels.names):
             raise UserError(
                 f"The model predicts {listed(expected)}, but the data's targets are {listed(labels.names)}. "

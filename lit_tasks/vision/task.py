@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lit_tasks.errors import UserError, check_choice
 from lit_tasks.runtime import private
 from lit_tasks.runtime.averaging import Shadows
-from lit_tasks.runtime.checkpoint import ENTRY, own_entry
+from lit_tasks.runtime.checkpoint import ENTRY, own_entry, plain
 from lit_tasks.runtime.console import say
 from lit_tasks.runtime.task import Scores, Task
 from lit_tasks.runtime.weights import for_module
@@ -93,8 +93,11 @@ class ImageTask(Task):
             ema_decay: Validate and save a running average of the weights, with this decay.
             patience: Stop after this many epochs without a better validation score; "auto" waits 3 by default.
         """
+        given = locals()
         super().__init__(patience)
-        self.options = Options(**{field.name: self.hparams[field.name] for field in dataclasses.fields(Options)})
+        self.options = Options(
+            **{field.name: plain(given[field.name], field.name) for field in dataclasses.fields(Options)}
+        )
         if patience is None and self.options.effective_mode == "auto":
             self.patience = _REFINING_PATIENCE
         self.network: ImageNetwork
@@ -220,6 +223,10 @@ class ImageTask(Task):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
+        if self.trainer.precision in ("16-true", "bf16-true", "64-true"):
+            raise UserError(
+                f"--trainer.precision {self.trainer.precision} is not supported; use 32, 16-mixed or bf16-mixed."
+            )
         if stage != "fit":
             return
         self.adapt_to(None)  # our data modules have done this already, with their labels
@@ -306,9 +313,13 @@ class ImageTask(Task):
         if not features.isfinite().all():
             raise self._diverged("The backbone's features are not finite")
         head = self.network.head
+        # Separate outputs share a mean, which must not weaken each of them against the penalty.
+        separate = 1 if self._uses_softmax else head.out_features
         with torch.autocast(self.device.type, enabled=False):
             with torch.enable_grad():
-                solution = fit_probe(features, encoded, self._strata(encoded), self._loss)
+                solution = fit_probe(
+                    features, encoded, self._strata(encoded), lambda *pair: self._loss(*pair) * separate
+                )
             with torch.no_grad():
                 for parameter, value in zip((head.weight, head.bias), solution, strict=True):
                     parameter.copy_(self.trainer.strategy.broadcast(value.cpu()))

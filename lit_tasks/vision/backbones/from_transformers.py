@@ -83,7 +83,7 @@ class TransformersBackbone(Backbone):
 def create(name: str, pretrained: bool, image_size: int | None) -> Backbone:
     from transformers import AutoConfig, AutoModel
 
-    with _quiet(), fetching(name):
+    with _quiet(downloading=True), fetching(name):
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         config = getattr(config, "vision_config", config)  # the image tower of CLIP and its kin
         if pretrained:
@@ -143,13 +143,17 @@ def _side(size: Any) -> int | None:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def _quiet(downloading: bool = False) -> Iterator[None]:
     """Hide the table of unused classifier weights; missing ones are reported by the caller."""
     from transformers.utils import logging
 
-    level = logging.get_verbosity()
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
+    if not downloading:
+        logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(level)
+        if bars and not downloading:
+            logging.enable_progress_bar()
