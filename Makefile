@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALLED := $(VENV)/.installed
+
+.PHONY: install demo lint test test-real test-gpu
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+demo: $(INSTALLED)
+	$(BIN)/lit-tasks fit --config classify-demo
+	$(BIN)/lit-tasks fit --config regress-demo
+	@echo "The reports are:"
+	@for demo in classify regress; do ls -d "$(CURDIR)"/runs/$$demo-demo-*/report.html | tail -n 1; done
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+test-real: $(INSTALLED)
+	$(BIN)/pytest -m real
+
+test-gpu: $(INSTALLED)
+	$(BIN)/pytest -m gpu
