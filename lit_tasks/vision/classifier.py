@@ -92,6 +92,11 @@ class ImageClassifier(ImageTask):
     def _uses_softmax(self) -> bool:
         return not self.multi_label
 
+    @property
+    def _probe_leaves_little_to_learn(self) -> bool:
+        probed = [row.get("train/accuracy", 0) for row in self.history if row["epoch"] == 0]
+        return not self.multi_label and bool(probed) and probed[-1] >= 0.99
+
     def name_classes(self, names: list[str]) -> None:
         """Give names to the classes of a file that stored none. Its trainer numbered the folders in this order."""
         if self._blueprint is not None and self.names == placeholder_names(len(names)) != names:

@@ -8,6 +8,8 @@ from lit_tasks.vision.preprocessing import INTERPOLATIONS, RESIZE_MODES
 
 MODES = ("auto", "probe", "finetune", "lora")
 MAX_IMAGE_SIZE = 4096
+# AdamW's peak rate for a pretrained backbone with batch norm, and for one without.
+_RATES = {"auto": (1e-4, 3e-5), "probe": (0.0, 0.0), "lora": (3e-4, 1e-4), "finetune": (3e-4, 3e-5)}
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,10 @@ class Options:
         return "finetune" if self.mode == "auto" and self.from_scratch else self.mode
 
     def peak_rate(self, batch_normalised: bool) -> float:
-        """Return `lr`, or a rate that suits the mode. Transformers want a tenth of what ConvNets do."""
+        """Return `lr`, or a rate that suits the mode. Batch-normalised networks bear more than transformers do."""
         if self.lr is not None:
             return self.lr
         if self.from_scratch:
             return 0.03 if self.optimizer == "sgd" else 1e-3
-        if self.effective_mode == "finetune":
-            rate = 3e-4 if batch_normalised else 3e-5
-        else:
-            rate = 3e-4 if self.mode == "lora" else 1e-4
-        return rate * (10 if self.optimizer == "sgd" else 1)
+        with_batch_norm, without = _RATES[self.mode]
+        return (with_batch_norm if batch_normalised else without) * (10 if self.optimizer == "sgd" else 1)

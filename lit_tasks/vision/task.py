@@ -28,7 +28,9 @@ from lit_tasks.vision.probe import fit_probe
 
 _BACKBONE = "network.backbone.model."
 _DEFAULT_EPOCHS = 10
-_REFINING_PATIENCE = 3
+_REFINING_EPOCHS_ON_CPU = 2
+# The first gradients through a probed head are large, and unclipped they undo more than a short run can mend.
+_REFINING_GRADIENT_NORM = 1.0
 
 
 class ImageTask(Task):
@@ -91,15 +93,13 @@ class ImageTask(Task):
             weight_decay: By default 0.01 for AdamW and 0.0001 for SGD.
             schedule: "cosine" or "constant" after a short warm-up, or "step": a tenth every 30 epochs.
             ema_decay: Validate and save a running average of the weights, with this decay.
-            patience: Stop after this many epochs without a better validation score; "auto" waits 3 by default.
+            patience: Stop after this many epochs without a better validation score.
         """
         given = locals()
         super().__init__(patience)
         self.options = Options(
             **{field.name: plain(given[field.name], field.name) for field in dataclasses.fields(Options)}
         )
-        if patience is None and self.options.effective_mode == "auto":
-            self.patience = _REFINING_PATIENCE
         self.network: ImageNetwork
         self._blueprint: dict[str, Any] | None = None
         self._features, self._outputs = Collector(), Collector()
@@ -253,8 +253,13 @@ class ImageTask(Task):
         limit = self.trainer.max_epochs
         if limit not in (None, -1, private.FALLBACK_MAX_EPOCHS):
             return int(limit or 0)
-        on_cpu = self.trainer.strategy.root_device.type == "cpu"
-        return self._probes + (1 if on_cpu and self.fact("mode") == "auto" else _DEFAULT_EPOCHS)
+        if self.fact("mode") == "auto" and self.trainer.strategy.root_device.type == "cpu":
+            return 1 if self._probe_leaves_little_to_learn else 1 + _REFINING_EPOCHS_ON_CPU
+        return self._probes + _DEFAULT_EPOCHS
+
+    @property
+    def _probe_leaves_little_to_learn(self) -> bool:
+        return False
 
     def reason_to_stop(self, epochs_done: int) -> str | None:
         if epochs_done == 0 or epochs_done == self.trainer.max_epochs:
@@ -263,6 +268,8 @@ class ImageTask(Task):
             return "the probe is solved"
         if self.fact("mode") == "auto" and self.best and self.best["scores"][self.monitor] == self.perfect_score:
             return f"{self.monitor} cannot get any better"
+        if epochs_done >= self.planned_epochs == 1:
+            return "the probe fits the training photos, so refining would gain little; --trainer.max_epochs 3 tries it"
         if epochs_done >= self.planned_epochs:
             return f"{epochs_done} epochs is the default for this mode and device; --trainer.max_epochs sets another"
         return super().reason_to_stop(epochs_done)
@@ -330,6 +337,18 @@ class ImageTask(Task):
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self.is_probe_epoch(self.current_epoch):
             optimizer.zero_grad(set_to_none=True)
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: torch.optim.Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        if self.is_probe_epoch(self.current_epoch):
+            return
+        if gradient_clip_val is None and self._probes:
+            gradient_clip_val = _REFINING_GRADIENT_NORM
+        self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)

@@ -78,7 +78,9 @@ def test_a_torchvision_backbone_is_that_model_with_a_new_head(name, size):
     torch.testing.assert_close(task(images), native((images - task.network.mean) / task.network.std))
 
 
-@pytest.mark.parametrize("name", ["test_resnet", "test_vit", "test_efficientnet", "test_convnext"])
+@pytest.mark.parametrize(
+    "name", ["test_resnet", "test_vit", "test_efficientnet", "test_convnext", "repvit_m0_9", "dla46_c"]
+)
 def test_a_timm_backbone_is_that_model_with_a_new_head(name):
     task = built(f"timm/{name}")
     task.export("safetensors", Path("weights.safetensors"))

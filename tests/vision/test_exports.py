@@ -49,11 +49,11 @@ def test_onnx_undoes_the_logarithm_and_holds_the_merged_adapters(levels, opset):
         task.export("safetensors", Path("model.safetensors"))
 
 
-def test_an_opset_that_cannot_hold_the_model_is_refused(colours):
+def test_an_opset_that_cannot_hold_the_model_is_refused(colours, capfd):
     task = fitted(classifier(backbone="timm/test_vit"), ImageFolderDataModule(colours))
     with pytest.raises(UserError, match="cannot be written at ONNX opset 9"):
         task.export("onnx", Path("model.onnx"), opset=9)
-    assert not Path("model.onnx").exists()
+    assert not Path("model.onnx").exists() and not capfd.readouterr().out
 
 
 def test_a_regression_run_under_the_originals_names(run, regressed, levels):

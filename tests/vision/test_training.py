@@ -90,8 +90,15 @@ def test_refining_spares_frozen_weights_and_a_harmful_one_is_undone(levels, star
 def test_an_open_ended_trainer_ends_by_itself(levels, colours, start):
     task = regressor(**start[0])
     trainer().fit(task, ImageTableDataModule(levels))
-    assert [row["epoch"] for row in task.history] == [0, 1]
+    assert [row["epoch"] for row in task.history] == [0, 1, 2]
     assert len(fitted(classifier(**start[0]), ImageFolderDataModule(colours), 9).history) == 1  # nothing to improve
+
+
+@pytest.mark.parametrize(("limit", "epochs"), [(None, 1), (2, 2)])
+def test_a_cpu_refines_a_probe_that_fits_only_on_request(start, limit, epochs):
+    colour_folders(Path("data/train"), 4), colour_folders(Path("data/val"), 1, seed=1)
+    photo(Path("data/val/red/mislabelled.png"), COLOURS["blue"], 50)
+    assert len(fitted(classifier(**start[0]), ImageFolderDataModule("data"), limit).history) == epochs
 
 
 def test_lora_adapts_the_named_layers_and_refuses_a_name_that_matches_nothing(colours):

@@ -28,6 +28,10 @@ class Backbone(nn.Module):
         self.model = model
         self.spec = spec
         self.head_names = head_names
+        heads = {name: layer for name, layer in model.named_modules() if name in head_names}
+        self._convolutional_head = any(isinstance(layer, nn.Conv2d) for layer in heads.values())
+        for name in heads:
+            model.set_submodule(name, nn.Identity())
 
     def forward(self, images: Tensor) -> tuple[Tensor, list[tuple[float, Tensor]]]:
         """Return the features, and in training each auxiliary output with the weight of its loss."""
@@ -38,7 +42,10 @@ class Backbone(nn.Module):
 
     def native_state(self, head: nn.Linear) -> Weights:
         """Return the weights that the library's own classifier loads."""
-        last = {f"{name}.{key}": value for name in self.head_names for key, value in head.state_dict().items()}
+        weights = head.state_dict()
+        if self._convolutional_head:
+            weights["weight"] = weights["weight"][:, :, None, None]
+        last = {f"{name}.{key}": value for name in self.head_names for key, value in weights.items()}
         return for_module(self.model, self.model.state_dict() | last)
 
     def current_names(self, weights: Weights) -> Weights:

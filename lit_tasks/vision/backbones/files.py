@@ -46,7 +46,7 @@ def load_weights(backbone: Backbone, source: str) -> None:
         fault = f"lacks {listed(lacking, 3)} in the right shape" if lacking else f"also holds {listed(surplus, 3)}"
         raise UserError(
             f"--model.backbone_weights {source} does not fit '{backbone.spec['name']}': it {fault}. "
-            "Set --model.backbone to the architecture that the file was saved from."
+            "Set --model.backbone to the architecture that it was saved from, or --model.backbone_weights to null."
         )
     backbone.model.load_state_dict(for_module(backbone.model, fitting), strict=False)
 

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from lit_tasks.errors import UserError, suggestion
 from lit_tasks.runtime.text import read_text
 from lit_tasks.vision.backbones.base import Backbone, default_size, fetching
@@ -47,6 +49,10 @@ def rebuild(spec: dict[str, Any]) -> Backbone:
 
 
 def _without_head(model: Any, spec: dict[str, Any]) -> Backbone:
-    head = model.pretrained_cfg.get("classifier") or "head"
-    model.reset_classifier(0)
-    return Backbone(model, spec, [head] if isinstance(head, str) else list(head))
+    named = model.pretrained_cfg.get("classifier") or "head"
+    names = [named] if isinstance(named, str) else list(named)
+    layers = dict(model.named_modules())
+    # Removing only the last layer keeps what a head has before it, such as LeViT's batch norm.
+    if not spec.setdefault("keeps_head", all(isinstance(layers.get(name), nn.Linear | nn.Conv2d) for name in names)):
+        model.reset_classifier(0)
+    return Backbone(model, spec, names)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torchvision import models
 
 from lit_tasks.errors import UserError, suggestion
-from lit_tasks.vision.backbones.base import Backbone, Weights, fetching
+from lit_tasks.vision.backbones.base import Backbone, fetching
 from lit_tasks.vision.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 
 # Each auxiliary classifier's last layer, and the weight of its loss.
@@ -20,7 +20,6 @@ class TorchvisionBackbone(Backbone):
         super().__init__(model, spec, [head])
         # SqueezeNet classifies every position and pools afterwards, so its features stay a map.
         self.yields_maps = isinstance(model, models.SqueezeNet)
-        model.set_submodule(head, nn.Identity())
 
     def forward(self, images: Tensor) -> tuple[Tensor, list[tuple[float, Tensor]]]:
         model: Any = self.model
@@ -40,12 +39,6 @@ class TorchvisionBackbone(Backbone):
         for name in _AUXILIARY[self.spec["name"]][0]:
             old: Any = self.model.get_submodule(name)
             self.model.set_submodule(name, nn.Linear(old.in_features, outputs))
-
-    def native_state(self, head: nn.Linear) -> Weights:
-        state = super().native_state(head)
-        if self.yields_maps:
-            state["classifier.1.weight"] = state["classifier.1.weight"][:, :, None, None]
-        return state
 
 
 def create(name: str, pretrained: bool, image_size: int | None) -> Backbone:

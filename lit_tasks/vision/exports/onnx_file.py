@@ -3,8 +3,9 @@
 import contextlib
 import io
 import logging
+import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -81,6 +82,20 @@ def _export(module: nn.Module, example: Tensor, tensor_names: tuple[str, str], o
             assert program is not None
             return bytes(program.model_proto.SerializeToString())
         buffer = io.BytesIO()
+        cleanup.enter_context(_without_native_output())
         axes = {name: {0: "batch"} for name in tensor_names} if free_batch else None
         torch.onnx.export(module, (example,), buffer, dynamo=False, dynamic_axes=axes, **options)  # type: ignore[arg-type]
         return buffer.getvalue()
+
+
+@contextlib.contextmanager
+def _without_native_output() -> Iterator[None]:
+    """When it fails, the tracing exporter prints its whole graph from C++, past sys.stdout."""
+    kept = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
