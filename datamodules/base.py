@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import signal
+import sys
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -67,7 +69,7 @@ class DataModule(lightning.LightningDataModule, ABC):
         """Identify the training and validation data by content, wherever it is stored."""
 
     @classmethod
-    def outdated_by(cls, given: set[str]) -> set[str]:
+    def outdated_by(cls, given: set[str], stored: dict[str, Any]) -> set[str]:
         """Name the options stored in a checkpoint that no longer apply once the user points at other data."""
         return set(cls.source_options) if given & {*cls.source_options, "input"} else set()
 
@@ -140,7 +142,7 @@ class DataModule(lightning.LightningDataModule, ABC):
             "persistent_workers": workers > 0,
             "pin_memory": on_cuda,
             "collate_fn": self.collate,
-            "worker_init_fn": _leave_interrupts_to_the_trainer,
+            "worker_init_fn": _leave_signals_to_the_trainer,
         }
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
@@ -197,6 +199,16 @@ class _PositionedLoader(DataLoader[Any]):
         pass
 
 
-def _leave_interrupts_to_the_trainer(worker: int) -> None:
-    """Ctrl-C reaches every process of the terminal, and the step under way still needs its batch."""
+def _leave_signals_to_the_trainer(worker: int) -> None:
+    """Terminals and schedulers signal every process, and the trainer needs its workers until it has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    parent = multiprocessing.parent_process()
+    if sys.platform == "linux" and parent is not None:
+
+        def obey_only_the_parent() -> None:
+            while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
+                pass
+            os._exit(0)
+
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=obey_only_the_parent, daemon=True).start()

@@ -1,5 +1,6 @@
 """Photos and their classes, from class folders or from a label table."""
 
+import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,7 @@ class ImageFolderDataModule(ImageDataModule):
         if label_separator == "":
             raise UserError("--data.label_separator is empty.")
         self.classes: list[str] = []
+        self._flag_columns: list[str] = []
 
     @property
     def _classifier(self) -> ImageClassifier | None:
@@ -70,9 +72,9 @@ class ImageFolderDataModule(ImageDataModule):
         return True if several or self.hparams["label_separator"] else None
 
     @classmethod
-    def outdated_by(cls, given: set[str]) -> set[str]:
+    def outdated_by(cls, given: set[str], stored: dict[str, Any]) -> set[str]:
         has_table = given & {"table", "val_table", "test_table"}
-        return super().outdated_by(given) | ({"label"} if "root" in given and not has_table else set())
+        return super().outdated_by(given, stored) | ({"label"} if "root" in given and not has_table else set())
 
     def _demo_sources(self) -> dict[str, Path]:
         return {"root": demo.shapes_folder()}
@@ -92,7 +94,10 @@ class ImageFolderDataModule(ImageDataModule):
 
     def _samples_in(self, table: Table, first: bool) -> list[Sample]:
         options = self.hparams
-        return read_classes(table, options["label"], options["group"], self._many, options["label_separator"])
+        flags, samples = read_classes(table, options["label"], options["group"], self._many, options["label_separator"])
+        if first:
+            self._flag_columns = flags
+        return samples
 
     def _merged(self, samples: list[Sample]) -> list[Sample]:
         if not self._many:
@@ -112,6 +117,8 @@ class ImageFolderDataModule(ImageDataModule):
             return self._of_known_classes(samples, self._classifier.classes, "the model")
         warn_of_similar_names(samples, self.findings)
         self.classes = _names([sample for sample in samples if sample.split == "train"])
+        if unused := [name for name in self._flag_columns if name not in self.classes]:
+            self.findings.warn(f"no training image has {listed(unused)}, so the model gets no output for that.")
         if len(self.classes) > MAX_CLASSES:
             raise UserError(
                 f"There are {len(self.classes):,} classes; the limit is {MAX_CLASSES:,}. Check --data.label."
@@ -135,7 +142,8 @@ class ImageFolderDataModule(ImageDataModule):
                 f"Classifying needs at least two classes, and the training data has [{listed(self.classes)}]."
             )
         counts = self._labels().counts
-        self.findings.note(f"{len(self.classes)} classes, of {min(counts)} to {max(counts)} training images each.")
+        sizes = f"{min(counts)} to {max(counts)} training images each"
+        self.findings.note(f"{len(self.classes)} classes, of {sizes}: {listed(self.classes)}.")
 
     def _labels(self) -> Classes:
         train = self.samples["train"]
@@ -155,7 +163,10 @@ class ImageFolderDataModule(ImageDataModule):
         return flags
 
     def _label_columns(self, sample: Sample) -> dict[str, str | float]:
-        return {"label": (self.hparams["label_separator"] or ";").join(map(str, sample.label))}
+        if self._flag_columns:
+            return {name: int(name in sample.label) for name in self._flag_columns}
+        name = self.hparams["label"] if isinstance(self.hparams["label"], str) else "label"
+        return {name: json.dumps(sample.label, ensure_ascii=False) if self._many else sample.label[0]}
 
 
 def _names(samples: list[Sample]) -> list[str]:

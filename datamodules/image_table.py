@@ -47,10 +47,11 @@ class ImageTableDataModule(ImageDataModule):
         super().__init__(**kwargs)
         check_choice("data.decimal", decimal, [*DECIMAL_MARKS, None])
         self.targets: list[str] = []
+        self._marks_seen: set[str] = set()
 
     @classmethod
-    def outdated_by(cls, given: set[str]) -> set[str]:
-        return super().outdated_by(given - {"root"})  # a new root says only where the same tables' images went
+    def outdated_by(cls, given: set[str], stored: dict[str, Any]) -> set[str]:
+        return super().outdated_by(given - {"root"}, stored)  # a new root says only where the same tables' images went
 
     def _demo_sources(self) -> dict[str, Path]:
         return {"table": demo.counts_table()}
@@ -63,8 +64,11 @@ class ImageTableDataModule(ImageDataModule):
     def _samples_in(self, table: Table, first: bool) -> list[Sample]:
         options, task = self.hparams, self._task
         if first:
+            self._marks_seen = set()
             self.targets = (task.hparams.get("targets") if task else None) or []
-        names, samples = read_targets(table, options["target"], self.targets, options["group"], options["decimal"])
+        names, samples = read_targets(
+            table, options["target"], self.targets, options["group"], options["decimal"], self._marks_seen
+        )
         self.targets = names
         return samples
 

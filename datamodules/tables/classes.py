@@ -10,7 +10,10 @@ from datamodules.vision.sample import Sample
 from lit_tasks.errors import UserError, listed
 
 _LABEL_HEADER = re.compile(r"labels?|class(es)?|class[ _]?name|category|categories|tags?|target")
-_NO_VALUE = re.compile(r"n/a|nan|#n/a|#(div/0|value|ref|num|null)!|#name\?|\?")
+_NO_VALUE = re.compile(r"n/a|nan|<na>|null|#n/a|#(div/0|value|ref|num|null)!|#name\?|\?")
+# A list, tuple, set or array of texts, as Python, JSON or NumPy prints one.
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
+_SEQUENCE = re.compile(rf"[\[({{](?:\s*(?:{_QUOTED.pattern}),?)*\s*[\])}}]")
 _FLAGS = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
 
 
@@ -20,8 +23,8 @@ def read_classes(
     group: str | int | None,
     many: bool | None,
     separator: str | None,
-) -> list[Sample]:
-    """Return the good rows; the bad ones become faults.
+) -> tuple[list[str], list[Sample]]:
+    """Return the names of the 0-or-1 columns, if the labels are such, and the good rows; the bad ones become faults.
 
     Args:
         table: The table.
@@ -34,27 +37,36 @@ def read_classes(
     columns = _label_columns(table, group_column, many) if wanted is None else table.columns(wanted, "label")
     if len(columns) > 1 and many is None:
         raise UserError("Several label columns make the data multi-label. Say so with --data.multi_label true.")
+    flagged = len(columns) > 1 or bool(
+        many and table.header and _holds_flags(table, columns[0]) and not _is_label_header(table.name(columns[0]))
+    )
     samples = []
     for row in table.rows:
         sample = table.sample(row, group_column)
-        label = _flagged(table, row, columns) if len(columns) > 1 else _written(table, row, columns[0], many, separator)
+        label = _flagged(table, row, columns) if flagged else _written(table, row, columns[0], many, separator)
         if label is not None and not many and len(label) != 1:
             table.findings.fault(f"{table.where(row)}: it has {len(label)} classes, not one")
         elif sample is not None and label is not None:
             sample.label = tuple(sorted(set(label)))
             samples.append(sample)
-    return samples
+    return [table.name(column) for column in columns if flagged], samples
+
+
+def _holds_flags(table: Table, column: int) -> bool:
+    return all(folded(row[column]) in _FLAGS for row in table.rows[:20])
+
+
+def _is_label_header(name: str) -> bool:
+    return bool(_LABEL_HEADER.fullmatch(folded(name)))
 
 
 def _label_columns(table: Table, group: int | None, many: bool | None) -> list[int]:
     spare = table.spare_columns(group)
-    named = [
-        column for column, name in enumerate(table.header) if _LABEL_HEADER.fullmatch(folded(name)) and column != group
-    ]
+    named = [column for column, name in enumerate(table.header) if _is_label_header(name) and column != group]
     if len(named or spare) == 1:
         table.findings.note(f"The labels of {table.path.name} are in '{table.name((named or spare)[0])}'.")
         return named or spare
-    flags = [column for column in spare if all(folded(row[column]) in _FLAGS for row in table.rows[:20])]
+    flags = [column for column in spare if _holds_flags(table, column)]
     if many is not None and spare and flags == spare:
         return flags
     if not spare:
@@ -80,17 +92,18 @@ def _written(table: Table, row: Row, column: int, many: bool | None, separator: 
     if _NO_VALUE.fullmatch(folded(cell)) or not (cell or many):
         table.cell_fault(row, column, f"{cell!r} is no label" if cell else "the label is empty")
         return None
-    if many is None and re.search("[;|]", cell):
+    if many is None and (re.search("[;|]", cell) or _SEQUENCE.fullmatch(cell)):
         raise UserError(
             f"{table.where(row)}: {cell!r} looks like several labels. Set --data.multi_label to true if it is, "
             "or to false if it is one class's name."
         )
     if not many:
         return [cell]
-    if separator is None and re.fullmatch(r"\[.*\]", cell):  # a Python or JSON list, as pandas saves one
-        cell = re.sub(r"""^\[\s*['"]?|['"]?\s*\]$|['"](?=\s*,)|(?<=,)\s*['"]""", "", cell)
+    if _SEQUENCE.fullmatch(cell):
+        return [re.sub(r"\\(.)", r"\1", quoted[1:-1]) for quoted in _QUOTED.findall(cell)]
+    bare = cell[1:-1] if re.fullmatch(r"\[[^\[\]]*\]", cell) else cell
     return [
-        name for part in (cell.split(separator) if separator else re.split("[;|,]", cell)) if (name := part.strip())
+        name for part in (bare.split(separator) if separator else re.split("[;|,]", bare)) if (name := part.strip())
     ]
 
 
@@ -107,5 +120,7 @@ def warn_of_similar_names(samples: list[Sample], findings: Findings) -> None:
             findings.warn(
                 f"{name!r} at {sample} and {other!r} at {first_use[other]} are spelt nearly alike, and are two classes."
             )
+        if name == "NA":
+            findings.warn(f"'NA' at {sample} is taken as a class. If it means a missing label, empty the cell.")
         if "," in name and all(part.strip() in first_use for part in name.split(",")):
             findings.warn(f"{name!r} at {sample} is taken as one class. For several, set --data.multi_label true.")

@@ -100,9 +100,12 @@ def _split_at_spaces(line: str) -> list[str]:
     """Split `path value ...` or `value path`, keeping the spaces inside the path."""
     line = line.strip()
     if match := _PATH_FIRST.fullmatch(line):
-        cells = [match[1].strip('"'), *match[2].split()]
+        numbers = all(re.search(r"\d", word) for word in match[2].split())
+        cells = [match[1].strip('"'), *(match[2].split() if numbers else [match[2]])]
+    elif is_image_name(line):
+        cells = line.split(None, 1)
     else:
-        cells = line.split(None, 1) if is_image_name(line) else line.rsplit(None, 1)
+        cells = line.rsplit(None, 1) if re.search(r"\d", line) else line.split()  # an id and its value, or a header
     return [_clean(cell) for cell in cells]
 
 

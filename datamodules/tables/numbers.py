@@ -35,13 +35,18 @@ def readings(cell: str) -> dict[str, float]:
     return values
 
 
-def read_numbers(cells: list[str], decimal: str | None, separator: str | None) -> list[float | str]:
+def marks_shown(cells: list[str]) -> set[str]:
+    """Return the decimal marks that some cell cannot be read without."""
+    return {mark for values in map(readings, cells) if len(values) == 1 for mark in values}
+
+
+def read_numbers(cells: list[str], decimal: str | None, commas_likely: bool) -> list[float | str]:
     """Return each cell's value, or the reason why it has none.
 
     Args:
         cells: A whole column, since any of its cells may show which mark is the decimal one.
         decimal: The mark, if the user named it.
-        separator: The table's separator. Semicolons are how the locales with a decimal comma save CSV.
+        commas_likely: Whether something outside the column hints at decimal commas, so that 1.250 may be 1250.
     """
     options = [readings(cell) for cell in cells]
     shown = [mark for values in options if len(values) == 1 for mark in values]
@@ -53,7 +58,7 @@ def read_numbers(cells: list[str], decimal: str | None, separator: str | None) -
             return f"{cell!r} is not a number" if cell else "the value is empty"
         if usual not in values:
             return f"{cell!r} does not use the decimal {usual} of this column"
-        plain_point = not shown and "," not in cell and separator != ";"
+        plain_point = not shown and "," not in cell and not commas_likely
         if len(set(values.values())) > 1 and not settled and not plain_point:
             return f"{cell!r} could be {values['point']:g} or {values['comma']:g}; set --data.decimal to point or comma"
         return values[usual] if abs(values[usual]) <= LARGEST else f"{cell!r} is beyond the limit of {LARGEST:g}"

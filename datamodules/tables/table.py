@@ -148,11 +148,12 @@ class Table:
         if at is not None:
             self.header = [cell.removeprefix("# ") for cell in rows[at].cells]
         top = at if at is not None else next((p for p in range(start) if sum(map(bool, rows[p].cells)) >= width), start)
+        hashes_are_data = all(row.cells[0].startswith("#") for row in rows[start:])  # ids, or colours
         data: list[Row] = []
         ignored = rows[:top]
         for place in range(top + (at is not None), len(rows)):
             row = rows[place]
-            comment = row.cells[0].startswith("#") and not self._finder.find(row[column])
+            comment = row.cells[0].startswith("#") and not hashes_are_data and not self._finder.find(row.cells[0])
             units = place < start and not row[column] and not any(re.match(r"[-+.,]?\d", cell) for cell in row.cells)
             (ignored if comment or units or row.cells == self.header else data).append(row)
         if ignored:
@@ -163,7 +164,7 @@ class Table:
     def _resembles_data(self, row: Row, data: list[Row]) -> bool:
         """Tell a row whose image is missing from a header, so that it is reported rather than lost."""
         cell = row[self.image_column]
-        if _IMAGE_HEADER.fullmatch(folded(cell)):
+        if re.fullmatch(rf"(({_IMAGE_HEADER.pattern})s?[_ ]?)+", folded(cell)):
             return False
         others = [(column, other) for column, other in enumerate(row.cells) if other and column != self.image_column]
         usual = [
@@ -173,8 +174,13 @@ class Table:
         return bool(usual and all(usual)) or bool(re.search(r"\d", cell) and not _IMAGE_HEADER.search(folded(cell)))
 
     def _holds_splits(self, column: int) -> bool:
-        named = folded(self.name(column)) in _SPLIT_HEADERS
-        return named and sum(folded(row[column]) in SPLIT_NAMES for row in self.rows) * 2 > len(self.rows)
+        values = {folded(row[column]) for row in self.rows}
+        known = {SPLIT_NAMES[value] for value in values if value in SPLIT_NAMES}
+        if folded(self.name(column)) not in _SPLIT_HEADERS:
+            return len(self._filled) > 2 and len(known) > 1 and values <= SPLIT_NAMES.keys()
+        if not known and folded(self.name(column)) == "split":
+            self.findings.warn(f"the column 'split' of {self.path.name} has no train, val or test, and is not used.")
+        return bool(known)
 
     def name(self, column: int) -> str:
         named = column < len(self.header) and self.header[column]

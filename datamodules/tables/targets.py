@@ -2,7 +2,7 @@
 
 import re
 
-from datamodules.tables.numbers import read_numbers, readings
+from datamodules.tables.numbers import marks_shown, read_numbers, readings
 from datamodules.tables.table import Table, folded
 from datamodules.vision.sample import Sample
 from lit_tasks.errors import UserError, listed
@@ -14,6 +14,7 @@ def read_targets(
     expected: list[str],
     group: str | int | None,
     decimal: str | None,
+    marks_seen: set[str],
 ) -> tuple[list[str], list[Sample]]:
     """Return the targets' names and the good rows; the bad ones become faults.
 
@@ -23,6 +24,7 @@ def read_targets(
         expected: The targets of the model or of the training table, which this table must supply too.
         group: The column of groups.
         decimal: The decimal mark, if the user named it.
+        marks_seen: The decimal marks of the tables read before; this one's are added.
     """
     group_column = None if group is None else table.column(group, "group")
     if wanted is not None:
@@ -38,7 +40,12 @@ def read_targets(
         elif len(names) != len(expected) or (table.header and expected != ["value"]):
             raise UserError(f"The targets must be {listed(expected)}, but those of {table.path} are {listed(names)}.")
 
-    values = [read_numbers([row[column] for row in table.rows], decimal, table.separator) for column in columns]
+    cells_by_column = [[row[column] for row in table.rows] for column in columns]
+    marks_seen.update(*map(marks_shown, cells_by_column))
+    # Locales with a decimal comma save CSV with semicolons, but so do the programs that write value;path lists.
+    semicolons = table.separator == ";" and bool(table.header or table.image_column == 0)
+    commas_likely = "comma" in marks_seen or (semicolons and not marks_seen)
+    values = [read_numbers(cells, decimal, commas_likely) for cells in cells_by_column]
     samples = []
     for row, *cells in zip(table.rows, *values, strict=True):
         sample = table.sample(row, group_column)

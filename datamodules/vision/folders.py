@@ -1,6 +1,7 @@
 """Find the photos in a folder tree, and their classes in its folders' names."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
@@ -84,6 +85,9 @@ def _split_folders(root: Path, findings: Findings) -> dict[str, Path]:
         raise UserError(f"{root} has no class folders. Put each class's photos in one, or give a --data.table.")
     has_train = any(SPLIT_NAMES[name.lower()] == "train" for name in splits)
     if not has_train and any(name.lower() not in SPLIT_NAMES for name in names):
+        worded = [name for name in names if SPLIT_NAMES.keys() & re.findall("[a-z]+", name.lower())]
+        if len(worded) > 1 and all(_holds_classes(root / name) for name in worded):
+            raise UserError(f"{listed(worded)} in {root} look like splits. Rename them to train, val and test.")
         return {}
     if len(splits) < len(names):
         findings.warn(

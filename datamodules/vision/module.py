@@ -91,7 +91,6 @@ class ImageDataModule(DataModule):
         self.samples: dict[str, list[Sample]] = {}
         self.split_was_made = False
         self._input: Path | None = None
-        self._trained_on: set[int] | None = None
 
     @abstractmethod
     def _demo_sources(self) -> dict[str, Path]: ...
@@ -116,8 +115,10 @@ class ImageDataModule(DataModule):
         """Return a sample's cells in the saved split."""
 
     @classmethod
-    def outdated_by(cls, given: set[str]) -> set[str]:
-        sources = super().outdated_by(given)
+    def outdated_by(cls, given: set[str], stored: dict[str, Any]) -> set[str]:
+        sources = super().outdated_by(given, stored)
+        if stored.get("table") and not given & {"root", "table", "input"}:
+            sources -= {"root"}  # another split of the same data has its images in the same place
         # These described the old files. Labels and targets keep their names from one table to the next.
         return sources and sources | {"encoding", "sheet", "decimal", "group", "image_column", "skip_bad"}
 
@@ -152,7 +153,6 @@ class ImageDataModule(DataModule):
         return self
 
     def survey(self, stage: str) -> None:
-        self._trained_on = None
         if stage == "predict":
             self.samples["predict"] = self._inputs_to_predict()
             return
@@ -164,6 +164,7 @@ class ImageDataModule(DataModule):
         source = next(iter(sources.values()))
         given = {sample.split for sample in found}
         if stage == "fit" and given and not given & {"train", None}:
+            self.findings.settle(self.hparams["skip_bad"])  # a misspelt split is the likelier cause
             raise _nothing_in("train", source)
         found = [sample for sample in found if sample.split in wanted | {"train", None}]
         samples = self._merged(check.readable(found, source, self.findings))
@@ -250,6 +251,7 @@ class ImageDataModule(DataModule):
         if stage == "fit" and self._task is not None:
             # Here rather than in the task's setup, so that the network exists when the callbacks' setup runs.
             self._task.adapt_to(self._labels())
+            self._task.trained_on = torch.tensor([_short(sample) for sample in self.samples["train"]])
 
     def dataset(self, split: str) -> ImageDataset:
         task = self._task
@@ -266,15 +268,16 @@ class ImageDataModule(DataModule):
         return ImageDataset(paths, targets, geometry, augmentation, plain_epochs=bool(task and task.is_probe_epoch(0)))
 
     def _keep_unseen(self, split: str) -> None:
-        """Of unsplit data, score what a checkpoint was not trained on; with no checkpoint, the seeded split."""
+        """Of unsplit data, score what the task was not trained on; if that is unknown, the seeded split."""
         samples = self.samples[split]
         if all(sample.split == "val" for sample in samples):
             return
-        if self.trainer is None or self.trainer.ckpt_path is None:
+        if self._task is None or self._task.trained_on is None:
             self._cut_validation(samples)
             self.samples[split] = [sample for sample in samples if sample.split == "val"]
         else:
-            self.samples[split] = [sample for sample in samples if _short(sample) not in (self._trained_on or ())]
+            seen = set(self._task.trained_on.tolist())
+            self.samples[split] = [sample for sample in samples if _short(sample) not in seen]
         if not self.samples[split]:
             raise UserError(f"The checkpoint was trained on all of these images. Give {_HOW_TO_GIVE[split]}.")
         self.findings.note(
@@ -286,19 +289,15 @@ class ImageDataModule(DataModule):
         rows = [[(sample.digest, sample.label) for sample in self.samples.get(split, [])] for split in ("train", "val")]
         return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
 
-    def state_dict(self) -> dict[str, Any]:
-        trained_on = torch.tensor([_short(sample) for sample in self.samples.get("train", [])], dtype=torch.int64)
-        return super().state_dict() | {"trained_on": trained_on}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        super().load_state_dict(state_dict)
-        self._trained_on = set(state_dict["trained_on"].tolist())
-
     def save_split(self, path: PathLike) -> None:
         """Write the training and validation images as a table that can be given back as `table`."""
         samples = self.samples["train"] + self.samples["val"]
-        header = ["image", *self._label_columns(samples[0]), "split"]
-        rows = ([str(s.path), *self._label_columns(s).values(), str(s.split)] for s in samples)
+        group = self.hparams["group"]
+        header = ["image", *self._label_columns(samples[0]), *([] if group is None else [str(group)]), "split"]
+        rows = (
+            [str(s.path), *self._label_columns(s).values(), *([] if group is None else [s.group or ""]), str(s.split)]
+            for s in samples
+        )
         write_text(path, csv_text([header, *rows]))
 
 

@@ -79,8 +79,7 @@ def decode_image(data: bytes, path: Path, at_least: int | None = None) -> Image.
         if at_least is not None:
             image.draft(None, (at_least, at_least))
         image.load()
-        turn = _UPRIGHT.get(_orientation(image))
-        return _to_rgb(image if turn is None else image.transpose(turn), path)
+        return upright_rgb(image, path)
     except UnreadableImage:
         raise
     except Image.DecompressionBombError as error:
@@ -114,7 +113,9 @@ def _orientation(image: Image.Image) -> int:
         return 1  # viewers too show a photo with garbled metadata as it is stored
 
 
-def _to_rgb(image: Image.Image, path: Path) -> Image.Image:
+def upright_rgb(image: Image.Image, path: Path | str = "The image") -> Image.Image:
+    if (turn := _UPRIGHT.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, dtype=np.float32)
         white = 1 if image.mode == "F" else 65535

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import lit_tasks
 from datamodules import ImageFolderDataModule
 from datamodules.sampling import Draw
 from datamodules.vision import check
@@ -12,7 +13,6 @@ from lit_tasks import UserError
 from tests.helpers import (
     CLASSIFY,
     FOLDERS,
-    checkpoint,
     classifier,
     colour_folders,
     fitted,
@@ -133,6 +133,7 @@ def test_with_only_train_and_test_validation_comes_from_train():
     [
         (["a.png"], "no class folders"),
         (["train/a.png", "val/b.png"], "no class folders"),
+        (["training_set/cat/a.png", "test_set/cat/b.png"], "look like splits"),
         (["cat/a.png", "cat/b.png"], "at least two classes"),
         (["cat/a.png", "dog/b.png"], "cannot be split"),
         (["train/cat/a.png", "val/cat/b.png", "valid/cat/c.png"], "both val/ and valid/"),
@@ -154,7 +155,9 @@ def test_validating_unsplit_data_never_scores_a_training_image(run):
     photo(Path("data/red/new.png"), seed=77)
     assert "Scoring 4 of its 16" in run(*validate).err
     assert "Scoring 6 of its 6" in run(*validate, "--data.root", colour_folders(Path("other"), 2, seed=3)).err
-    assert len(checkpoint("run")["ImageFolderDataModule"]["trained_on"]) == 12
+    trainer().validate(lit_tasks.load(validate[-1]), data := ImageFolderDataModule("data", split_seed=3), verbose=False)
+    held_out = {Path(row["image"]) for row in rows_of("run/split.csv") if row["split"] == "val"}
+    assert {sample.path for sample in data.samples["val"]} == held_out | {Path("data/red/new.png").absolute()}
 
 
 def test_evaluation_maps_classes_through_the_model(colours):

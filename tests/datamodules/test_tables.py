@@ -124,6 +124,9 @@ def test_without_openpyxl_the_message_says_what_to_install(monkeypatch):
         PLAIN.replace("weight", "weight,note").replace("1.5\n", '1.5,"two\nlines"\n'),
         PLAIN.replace("1250.5", "1.2505E+03").replace("2.25", "２．２５"),
         PLAIN.replace(",", "|"),
+        PLAIN.replace("image,weight", "file_name,2020"),
+        "".join(f"{value:.3f};photos/{name}\n" for name, value in SIX) + "# 9;photos/001.png\n",
+        "".join(f"photos/{name} {str(value).replace('.', ',')}\n" for name, value in SIX),
         "".join(f"{line},{place - 1 if place else ''}\n" for place, line in enumerate(PLAIN.splitlines())),
         PLAIN.replace("\n", ",\n").replace("1.5,", "1.5,blurred"),
         PLAIN.replace(",", " "),
@@ -150,6 +153,7 @@ def test_other_spellings_of_the_six(table, text):
         ("photos/lost,9\nphotos/001,1\nphotos/002,2\n", "line 1: there is no image"),
         ('image,mass\nphotos/001.png,"1,250"\nphotos/002.png,3\n', r"could be 1250 or 1\.25; set --data\.decimal"),
         ("image,mass,row\nphotos/001.png,5 g,1\nphotos/002.png,3 g,1\n", "several columns of numbers"),
+        ("image,y,split\nphotos/001,1,trn\nphotos/002,2,trn\nphotos/003,3,val\n", "line 2: its split 'trn' is not"),
         ("image,weight\n", "no rows that name an image"),
         ("", "is empty"),
     ],
@@ -175,6 +179,34 @@ def test_a_validation_table_supplies_the_same_target_by_name(table):
         read(train, val_table=table("file,length\nphotos/tray 5.png,7\n", name="val.csv"))
 
 
+def test_a_validation_table_is_not_read_against_the_training_tables_decimal_mark(table):
+    train, val = table("photos/001.png\t3,5\nphotos/002.png\t4\n"), table("photos/003.png\t1.250\n", name="val.txt")
+    with pytest.raises(UserError, match=r"could be 1\.25 or 1250"):
+        read(train, val_table=val)
+
+
+def test_spaces_may_part_several_targets_or_stand_in_a_label(table):
+    text = "image weight length\n" + "".join(f"photos/{name} {value} 7{value}\n" for name, value in SIX)
+    assert read(table(text), target="weight")[0] == SIX
+    text = "".join(f"photos/{name} {'golden retriever' if place % 2 else 'pug'}\n" for place, name in enumerate(NAMES))
+    assert read(table(text), ImageFolderDataModule)[1].classes == ["golden retriever", "pug"]
+
+
+@pytest.mark.parametrize(
+    ("header", "labels", "options"),
+    [
+        ("image,kind,plant", ["=a,1", "b,2", "=a,3", "b,4", "=a,5", "b,6"], {"label": "kind", "group": "plant"}),
+        ("image,tags", ['"red, dark/b"', "b", "", "b", "b", "b"], {"label_separator": "/"}),
+        ("image,cat", ["1", "0", "1", "0", "1", "0"], {"multi_label": True}),
+    ],
+)
+def test_a_saved_split_reads_back_with_the_same_options(table, header, labels, options):
+    rows, data = read(table(labelled(labels, header)), ImageFolderDataModule, **options)
+    data.save_split("split.csv")
+    back, again = read("split.csv", ImageFolderDataModule, **options)
+    assert sorted(back) == sorted(rows) and again.fingerprint() == data.fingerprint() and "1" not in data.classes
+
+
 def test_groups_stay_together(table):
     rows = "".join(f"photos/{name},{value},{place // 2}\n" for place, (name, value) in enumerate(SIX))
     for seed in range(5):
@@ -197,6 +229,7 @@ def test_class_labels_stay_text(table):
         (["a;b", "a", "b", "", "a | b", "b"], {"multi_label": True}),
         (["a b", "a", "b", "", "b a", "b"], {"label_separator": " "}),
         (["\"['a', 'b']\"", "['a']", "['b']", "[]", '"a,b"', "b"], {"multi_label": True}),
+        (["\"('a', 'b')\"", "\"('a',)\"", "{'b'}", "()", "['a' 'b']", "[b]"], {"multi_label": True}),
         (["1,1", "1,0", "0,1", "0,0", "yes,TRUE", "0,1.0"], {"multi_label": True, "header": "image,a,b"}),
     ],
 )
@@ -225,7 +258,7 @@ def test_doubtful_class_labels(table):
 def test_a_number_is_read_rightly_or_not_at_all(values, locale):
     spelling = str.maketrans({".": locale[0], ",": locale[1]})
     cells = [f"{value.normalize():,f}".translate(spelling) for value in values]
-    separator, decimal = (",", "point") if locale[0] == "." else (";", "comma")
-    assert read_numbers(cells, decimal, separator) == [float(value) for value in values]
-    for value, found in zip(values, read_numbers(cells, None, separator), strict=True):
+    commas, decimal = (False, "point") if locale[0] == "." else (True, "comma")
+    assert read_numbers(cells, decimal, commas) == [float(value) for value in values]
+    for value, found in zip(values, read_numbers(cells, None, commas), strict=True):
         assert found == float(value) or "--data.decimal" in found

@@ -32,6 +32,7 @@ def test_every_format_shows_the_card(name):
     image = read_image(FORMATS / name)
     assert image.mode == "RGB" and image.size == {"tiny.png": (12, 8), "strip.png": (1200, 40)}.get(name, (96, 64))
     assert abs(quarters(np.asarray(image)) - SPECIAL.get(name, CARD)).max() <= 6
+    assert Preprocessing(32)(Image.open(FORMATS / name)).shape == (3, 32, 32)
     resized = Preprocessing(32)(FORMATS / name).permute(1, 2, 0).numpy()
     assert abs(quarters(resized) - SPECIAL.get(name, CARD)).max() <= 6
 
