@@ -7,7 +7,7 @@ from typing import Any
 import lightning
 from lightning.pytorch.callbacks import Checkpoint
 
-from lit_tasks.errors import check_range
+from lit_tasks.errors import UserError, check_range
 from lit_tasks.runtime.atomic import remove_unfinished
 from lit_tasks.runtime.console import say
 from lit_tasks.runtime.run_folder import CHECKPOINTS
@@ -49,6 +49,12 @@ class RunCheckpoints(Checkpoint):
         trainer.save_checkpoint(self.last_model_path, weights_only=False)
         now = time.monotonic()
         self._next_save = now + max(self._seconds or 0, (now - started) / _MOST_TIME_SAVING)
+
+    def on_fit_start(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
+        last = self._path(trainer, "last")
+        resumes_it = trainer.ckpt_path is not None and Path(trainer.ckpt_path).resolve() == last.resolve()
+        if last.exists() and not resumes_it and self.last_model_path != str(last):
+            raise UserError(f"{last} belongs to another run. Choose another default_root_dir, or resume from it.")
 
     def on_train_start(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
         best = self._path(trainer, "best")

@@ -125,6 +125,10 @@ def test_a_smoke_run_writes_nothing(run):
         (["--data.root", "nowhere"], "does not exist"),
         (["--trainer.max_time", "10m"], "DD:HH:MM:SS"),
         (["--trainer.precision", "bf16-true"], "bf16-mixed"),
+        (["--data.batch_size", "1"], "Raise --data.batch_size"),
+        (["--trainer.val_check_interval", "100"], "must be less than or equal to"),
+        (["--trainer.accumulate_grad_batches", "0"], "must be at least 1"),
+        (["--seed_everything", "-1"], "--seed_everything is -1"),
         (["--ckpt_path", "last"], "The checkpoint last does not exist"),
         (["--config_version", "2"], "Upgrade lit-tasks"),
     ],
@@ -140,8 +144,15 @@ def test_scoring_needs_only_the_checkpoint(run, classified):
     scores = json.loads(Path("scores.json").read_text(encoding="utf-8"))
     assert scores == pytest.approx({name: metrics(classified)[name] for name in scores})
     assert {"val/accuracy", "val/recall/red", "baseline/accuracy"} <= scores.keys()
+    assert "could replace one" in run("validate", "--ckpt_path", best, "--output", best, status=1).err
     assert "test/accuracy" in run("test", "--ckpt_path", best).out
     assert [path.name for path in Path().iterdir()] == ["scores.json"]
+
+
+def test_another_split_finds_its_images_where_the_first_did(run, levels):
+    table = shutil.copy(levels, "table.csv")
+    run(*REGRESS, "--data.table", table, "--data.root", levels.parent, *ONE_EPOCH, "--trainer.default_root_dir", "run")
+    assert "test/rmse" in run("test", "--ckpt_path", "run/checkpoints/best.ckpt", "--data.test_table", table).out
 
 
 def test_the_users_modules_resolve_but_cannot_hide_ours(colours):

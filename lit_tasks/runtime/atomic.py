@@ -17,6 +17,8 @@ _UNFINISHED = ".unfinished"
 def replacing(path: PathLike) -> Iterator[BinaryIO]:
     """Open a sibling of `path`, which takes its place once it is complete and on disk."""
     target = Path(path)
+    if target.is_dir():
+        raise UserError(f"Could not write {target}: it is a folder. Name a file.")
     staged = target.with_name(f".{target.name[:100]}.{secrets.token_hex(4)}{_UNFINISHED}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

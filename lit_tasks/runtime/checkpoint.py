@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,11 @@ def read_checkpoint(path: PathLike) -> dict[str, Any]:
     checkpoint = read_tensors(path)
     own_entry(checkpoint, str(path))
     return checkpoint
+
+
+def refuse_checkpoint_as_output(output: Path) -> None:
+    if output.suffix.lower() == ".ckpt":
+        raise UserError(f"--output {output} is named as a checkpoint, and could replace one. Choose another name.")
 
 
 def own_entry(checkpoint: Mapping[str, Any], name: str = "The file") -> dict[str, Any]:

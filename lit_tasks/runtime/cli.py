@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import sys
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,10 +18,10 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from lit_tasks.errors import UserError
+from lit_tasks.errors import UserError, check_range
 from lit_tasks.runtime import run_folder
 from lit_tasks.runtime.atomic import write_text
-from lit_tasks.runtime.checkpoint import ENTRY, class_path
+from lit_tasks.runtime.checkpoint import ENTRY, class_path, refuse_checkpoint_as_output
 from lit_tasks.runtime.command_line import CommandLine
 from lit_tasks.runtime.complaints import reword
 from lit_tasks.runtime.console import is_first_rank, say
@@ -80,6 +81,14 @@ class TaskCLI(LightningCLI):
             self.config = parser.parse_args(args)
         except ArgumentError as error:
             raise UserError(reword(str(error), self._verb)) from error
+        seed, saved_seed = self.config.seed_everything, self._saved.get(ENTRY, {}).get("seed")
+        check_range("seed_everything", seed, 0, 2**32 - 1)
+        if self._verb == "fit" and saved_seed not in (None, seed):
+            raise UserError(
+                f"--seed_everything is {seed} here and {saved_seed} in the checkpoint, which keeps its own."
+            )
+        if self.config.get("output") is not None:
+            refuse_checkpoint_as_output(Path(self.config.output))
         if self.config.config_version > CONFIG_VERSION:
             raise UserError(f"The config has version {self.config.config_version}. Upgrade lit-tasks to read it.")
 
@@ -106,9 +115,13 @@ class TaskCLI(LightningCLI):
             settings["logger"] = False if settings["logger"] is None else settings["logger"]
         if self._verb == "predict":
             output = Path(self.config.output).expanduser()
-            if output.resolve() in (Path(self.config.input).resolve(), self._checkpoint.resolve()) and output.is_file():  # type: ignore[union-attr]
+            if output.is_file() and output.resolve() == Path(self.config.input).expanduser().resolve():
                 raise UserError(f"--output {output} is an input of this command. Choose another name.")
-            ours.append(self._prediction_writer(output))
+            ours.append(
+                self._prediction_writer(
+                    output / "predictions.csv" if self.config.output.endswith(("/", "\\")) else output
+                )
+            )
         settings.update(kwargs, callbacks=ours)
         return self.trainer_class(**settings)
 
@@ -136,7 +149,8 @@ class TaskCLI(LightningCLI):
             if name in settings["data"].get("init_args", {}):
                 settings["data"]["init_args"][name] = self.datamodule.hparams[name]
         write_text(self._folder / run_folder.CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
-        run_folder.carry_best(self._command.checkpoint, self._folder)
+        if self._checkpoint is not None and isinstance(self.model, Task) and self.model.best is not None:
+            run_folder.carry_best(self._checkpoint, self._folder, self.model.best["scores"])
         say(f"Run folder: {self._folder}")
 
     def run(self) -> None:
@@ -155,7 +169,9 @@ class TaskCLI(LightningCLI):
                     self.trainer.predict(**arguments, return_predictions=False, weights_only=True)
                 else:
                     self._show(getattr(self.trainer, self._verb)(**arguments, verbose=False, weights_only=True))
-            except MisconfigurationException as error:
+            except (MisconfigurationException, ValueError, RuntimeError) as error:
+                if not _is_lightnings_refusal(error):
+                    raise
                 raise UserError(str(error)) from error
 
     def _fit(self, arguments: dict[str, Any]) -> None:
@@ -179,6 +195,13 @@ def _describe(verb: str) -> str:
         f"{verb.capitalize()}. --config takes a recipe's name or a file, and may be repeated. For the model's and the "
         "data's options, try --model.help lit_tasks.ImageClassifier or --data.help datamodules.ImageFolderDataModule."
     )
+
+
+def _is_lightnings_refusal(error: Exception) -> bool:
+    """Tell Lightning's own complaint about a flag from an error that merely passed through it."""
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    own = Path(origin.filename).is_relative_to(Path(lightning.__file__).parent) and "raise " in (origin.line or "")
+    return own or isinstance(error, MisconfigurationException)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -44,7 +44,8 @@ class CommandLine:
         if any(re.fullmatch(r"-h|--([\w.]+\.)?help(=.*)?", flag) for flag in flags):
             return
         if self.checkpoint is not None and not self.checkpoint.is_file():
-            raise UserError(f"The checkpoint {self.checkpoint} does not exist. A run keeps its own in checkpoints/.")
+            fault = "is a folder" if self.checkpoint.is_dir() else "does not exist"
+            raise UserError(f"The checkpoint {self.checkpoint} {fault}. A run keeps its own in checkpoints/.")
         if self.checkpoint is None and self.verb != "fit":
             raise UserError(f"`lightning {self.verb}` needs --ckpt_path, such as RUN/checkpoints/best.ckpt.")
         if self.checkpoint is None and self.name is None and not any(re.match("--model(=|$)", flag) for flag in flags):

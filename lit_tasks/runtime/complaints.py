@@ -8,7 +8,13 @@ import lightning
 
 from lit_tasks.errors import suggestion
 
-_TYPE_WORDS = {"int": "a whole number", "float": "a number", "bool": "true or false", "str": "text", "list": "a list"}
+_TYPE_WORDS = {
+    "int": "a whole number",
+    "float": "a number",
+    "bool": "true or false",
+    "str": "text",
+    "list": "a list such as [a,b]",
+}
 
 
 def reword(message: str, verb: str) -> str:

@@ -27,30 +27,39 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(deep=deep, node=node)
 
+    def construct_int(self, node: Any) -> int | str:
+        return node.value if ":" in node.value else self.construct_yaml_int(node)
 
-# A folder called 2024-05-01 is a name, not a date.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+    def construct_text(self, node: Any) -> str:
+        return node.value
+
+
+# A folder called 2024-05-01 is a name, not a date, and a time of 1:00:00:00 is no number in base 60.
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_int)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_text)
 
 
 def read_config(name: str, verb: str) -> dict[str, Any]:
     path = Path(name).expanduser()
     if path.exists() and not path.is_dir():
-        settings = _parse(read_text(path, "config"), name)
+        text = read_text(path, "config")
     elif name in recipes.names():
-        settings = _parse(recipes.text(name), name)
+        text = recipes.text(name)
     else:
         hint = " A run's settings are in its config.yaml." if path.is_dir() else suggestion(name, recipes.names())
         raise UserError(f"--config {name} is neither a file nor a recipe.{hint} `lightning recipes` lists them.")
-    return jetson.config_from_args(settings, name, verb) if jetson.is_args(settings) else settings
-
-
-def _parse(text: str, name: str) -> dict[str, Any]:
     # What comes along when a config is copied from a web page or a chat.
     text = re.sub(r"(?m)^```\w*[ \t]*$", "", text.replace("\u00a0", " "))
+    is_json = bool(re.match(r'(\s|//.*\n)*\{(\s|//.*\n)*"', text))
+    settings = _parse(text, name, is_json)
+    if is_json and jetson.is_args(settings):
+        return jetson.config_from_args(settings, name, verb)
+    return {key: value for key, value in settings.items() if value is not None}  # a section may have been emptied
+
+
+def _parse(text: str, name: str, is_json: bool) -> dict[str, Any]:
     try:
-        settings = (
-            _parse_json(text, name) if re.match(r'(\s|//.*)*\{\s*(//.*\s*)*"', text) else yaml.load(text, _Loader)
-        )
+        settings = _parse_json(text, name) if is_json else yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = "a tab is used to indent; YAML needs spaces" if "'\\t'" in str(error.problem) else error.problem

@@ -45,10 +45,10 @@ def _remembered(command: CommandLine, saved: dict[str, Any]) -> dict[str, Any]:
     entry, data = own_entry(saved), dict(saved.get("datamodule_hyper_parameters", {}))
     if command.verb != "fit":
         # Checked by the parser later; here it is only asked which of its old options still apply.
-        outdated = getattr(pydoc.locate(entry["data_class_path"]), "outdated_by", lambda given: ())
+        outdated = getattr(pydoc.locate(entry["data_class_path"]), "outdated_by", lambda *_: ())
         given = command.data_options() | ({"input"} if command.verb == "predict" else set())
-        data = {name: value for name, value in data.items() if name not in outdated(given)}
-    return {
+        data = {name: value for name, value in data.items() if name not in outdated(given, data)}
+    return ({} if entry["seed"] is None else {"seed_everything": entry["seed"]}) | {
         "model": {"class_path": entry["class_path"], "init_args": saved["hyper_parameters"]},
         "data": {"class_path": entry["data_class_path"], "init_args": data},
     }

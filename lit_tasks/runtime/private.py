@@ -5,9 +5,6 @@ from typing import Any
 import lightning
 from lightning.pytorch.strategies import DDPStrategy
 
-# What Lightning puts in the place of max_epochs=None before any hook can see it.
-FALLBACK_MAX_EPOCHS = 1000
-
 
 def disable_sampler_injection(trainer: lightning.Trainer) -> None:
     """Our loaders shard themselves. Lightning's sampler would pad validation and reject a batch sampler."""
@@ -78,3 +75,17 @@ def attached_trainer(module: lightning.LightningModule) -> lightning.Trainer | N
 
 def logging_interval(trainer: lightning.Trainer) -> int:
     return max(trainer.log_every_n_steps, 1)  # type: ignore[attr-defined]
+
+
+def validation_timing(trainer: lightning.Trainer) -> dict[str, Any]:
+    return {
+        name: getattr(trainer, name, None)
+        for name in ("check_val_every_n_epoch", "val_check_batch", "_val_check_time_interval")
+    }
+
+
+def set_validation_timing(trainer: lightning.Trainer, timing: dict[str, Any], only_at_the_end: bool = False) -> None:
+    """Put back what `validation_timing` returned, or validate once, at the end of the current epoch."""
+    once = dict(zip(timing, (1, trainer.num_training_batches, None), strict=True))
+    for name, value in (once if only_at_the_end else timing).items():
+        setattr(trainer, name, value)

@@ -1,13 +1,13 @@
 """Choose a run's folder, without ever taking another run's."""
 
 import os
-import shutil
 import time
 from itertools import count
 from pathlib import Path
 
 from lit_tasks.errors import UserError
-from lit_tasks.runtime.atomic import replacing
+from lit_tasks.runtime.checkpoint import own_entry, read_checkpoint
+from lit_tasks.runtime.weights import write_tensors
 
 CONFIG = "config.yaml"
 CHECKPOINTS = "checkpoints"
@@ -24,8 +24,9 @@ def run_of(checkpoint: Path | None) -> Path | None:
 
 
 def choose(asked: str | None, checkpoint: Path | None, name: str, first_rank: bool) -> Path:
-    """Return the folder asked for, or the checkpoint's own, or a new one under runs/."""
-    own = run_of(checkpoint)
+    """Return the folder asked for, or the one whose last.ckpt is resumed, or a new one under runs/."""
+    # Going on from an earlier checkpoint is a new run: in the old folder it would replace later and better ones.
+    own = run_of(checkpoint) if checkpoint is not None and checkpoint.name == "last.ckpt" else None
     if not first_rank:
         return Path(os.environ.get(_CHOSEN) or asked or own or "runs")
     folder = Path(asked).expanduser() if asked else own or _new_folder(name)
@@ -55,9 +56,12 @@ def _new_folder(name: str) -> Path:
     return folder
 
 
-def carry_best(checkpoint: Path | None, folder: Path) -> None:
-    """Copy the best checkpoint along when a run goes on in another folder."""
-    own, target = run_of(checkpoint), folder / CHECKPOINTS / "best.ckpt"
-    if own is not None and (best := own / CHECKPOINTS / "best.ckpt").is_file() and not target.exists():
-        with best.open("rb") as source, replacing(target) as copy:
-            shutil.copyfileobj(source, copy)
+def carry_best(checkpoint: Path, folder: Path, best_scores: dict[str, float]) -> None:
+    """Copy the checkpoint with these scores along, when a run goes on in another folder."""
+    target = folder / CHECKPOINTS / "best.ckpt"
+    for path in (checkpoint, checkpoint.with_name("best.ckpt")):
+        if target.exists() or not path.is_file():
+            continue
+        content = read_checkpoint(path)
+        if content["global_step"] == best_scores["step"] and own_entry(content)["best"]["scores"] == best_scores:
+            write_tensors(target, content)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -49,7 +50,19 @@ class Task(lightning.LightningModule, ABC):
         self.save_hyperparameters(logger=False)
         make_options_storable(self)
         self.patience = patience
+        self.asked_epochs: int | None = None
         self._forget_run()
+
+    @property
+    def trainer(self) -> lightning.Trainer:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: lightning.Trainer | None) -> None:
+        # Before any hook runs, Lightning turns max_epochs=None into 1000 or -1, which a user may also have meant.
+        if trainer is not None and trainer is not private.attached_trainer(self):
+            self.asked_epochs = trainer.max_epochs
+        lightning.LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
 
     def _forget_run(self) -> None:
         self.history: list[Scores] = []
@@ -102,7 +115,7 @@ class Task(lightning.LightningModule, ABC):
         """
         stage = "test" if self.trainer.testing else "val"
         named = {f"{stage}/{name}": value for name, value in scores.items()}
-        fitting = self.trainer.state.fn == "fit"
+        fitting = self.fitting
         if self.trainer.sanity_checking:
             return
         if fitting:
@@ -158,6 +171,8 @@ class Task(lightning.LightningModule, ABC):
         if type(strategy.checkpoint_io) is TorchCheckpointIO:
             strategy.checkpoint_io = AtomicCheckpointIO()
         if stage == "fit":
+            check_range("trainer.accumulate_grad_batches", self.trainer.accumulate_grad_batches, 1)
+            check_range("trainer.check_val_every_n_epoch", self.trainer.check_val_every_n_epoch, 1)
             private.allow_unused_parameters(self.trainer)
             if self.trainer.global_step == 0:
                 self._forget_run()  # a resumed run gets its own back from the checkpoint
@@ -187,6 +202,7 @@ class Task(lightning.LightningModule, ABC):
             "class_path": class_path(type(self)),
             "data_class_path": self.default_datamodule,
             "blueprint": self.blueprint,
+            "seed": int(seed) if (seed := os.environ.get("PL_GLOBAL_SEED")) and self.fitting else None,
             "history": self.history,
             "best": self.best,
             "validated": self._validated,
@@ -204,19 +220,19 @@ class Task(lightning.LightningModule, ABC):
         private.settle_loop_state(checkpoint, self.trainer, self._validated)
 
     @property
-    def resuming(self) -> bool:
-        """Whether a checkpoint that is loaded now is being trained on, rather than only used."""
+    def fitting(self) -> bool:
+        """Whether `fit` is running, so that a checkpoint loaded now is trained on rather than only used."""
         trainer = private.attached_trainer(self)
         return trainer is not None and trainer.state.fn == "fit" and not trainer.state.stopped
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         entry = own_entry(checkpoint)
-        if self.resuming:
+        if self.fitting:
             self.refuse_conflicts(checkpoint)
         if self.blueprint != entry["blueprint"]:
             self.rebuild(entry["blueprint"])
         self.history, self.best, self._validated = list(entry["history"]), entry["best"], entry["validated"]
-        if self.resuming and self.trainer.is_global_zero:
+        if self.fitting and self.trainer.is_global_zero:
             self._tally.load(entry["tally"], self.trainer.strategy.root_device)
 
     def restore(self, checkpoint: dict[str, Any]) -> None:

@@ -15,10 +15,10 @@ from lit_tasks.runtime.task import Scores
 from lit_tasks.vision import scores
 from lit_tasks.vision.batches import Classes, Labels
 from lit_tasks.vision.jetson import placeholder_names
-from lit_tasks.vision.task import ImageTask
+from lit_tasks.vision.training import ImageTraining
 
 
-class ImageClassifier(ImageTask):
+class ImageClassifier(ImageTraining):
     """Classify photos. Calling it gives logits [B, classes] for RGB images, uint8 or from 0 to 1."""
 
     default_datamodule = "datamodules.ImageFolderDataModule"

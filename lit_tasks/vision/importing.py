@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import lightning
+import torch
 
 from lit_tasks.errors import UserError, listed
 from lit_tasks.runtime import private
@@ -59,6 +60,7 @@ def convert(content: dict[str, Any], path: Path, labels: Path | None = None) -> 
         backbone.model.load_state_dict(for_module(backbone.model, weights))
     except (KeyError, RuntimeError) as error:
         raise UserError(f"{path} does not hold a {arch} for {len(names)} classes: {str(error)[:300]}") from error
+    task.trained_on = torch.empty(0, dtype=torch.int64)
 
     return {
         "epoch": epochs_done,

@@ -27,7 +27,7 @@ def make_optimizer(
     return torch.optim.AdamW(groups, lr=0.0, betas=(momentum, 0.999))
 
 
-def rate_factor(schedule: str, epoch: int, batch: int, batches: float, epochs: int) -> float:
+def rate_factor(schedule: str, epoch: int, batch: int, batches: float, epochs: float) -> float:
     """Return the share of the peak rate for a batch. Nothing is stored, so there is nothing to resume.
 
     Args:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from lit_tasks.media.images import read_image
+from lit_tasks.media.images import read_image, upright_rgb
 
 RESIZE_MODES = ("stretch", "crop", "pad")
 INTERPOLATIONS = ("bicubic", "bilinear", "nearest")
@@ -29,8 +29,8 @@ class Preprocessing:
     crop_fraction: float = 1.0
 
     def __call__(self, image: Image.Image | Path | str) -> torch.Tensor:
-        """Return a file or an RGB image as uint8 [3, size, size], exactly as validation sees it."""
-        image = image if isinstance(image, Image.Image) else self.read(Path(image))
+        """Return a file or a Pillow image as uint8 [3, size, size], exactly as validation sees it."""
+        image = upright_rgb(image) if isinstance(image, Image.Image) else self.read(Path(image))
         return to_tensor(self.render(image, self.box(image)))
 
     def read(self, path: Path, zoom: float = 1.0) -> Image.Image:

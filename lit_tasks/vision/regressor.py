@@ -10,14 +10,14 @@ from lit_tasks.errors import UserError, check_choice, listed
 from lit_tasks.runtime.task import Scores
 from lit_tasks.vision import scores
 from lit_tasks.vision.batches import Labels, Targets
-from lit_tasks.vision.task import ImageTask
+from lit_tasks.vision.training import ImageTraining
 
 _LOSSES: dict[str, Any] = {"mse": functional.mse_loss, "l1": functional.l1_loss, "huber": functional.huber_loss}
 # float32 keeps about seven digits, so a smaller spread than this share of the mean is mostly rounding.
 _SMALLEST_RELATIVE_SPREAD = 1e-5
 
 
-class ImageRegressor(ImageTask):
+class ImageRegressor(ImageTraining):
     """Predict numbers from photos. Calling it gives [B, targets] in the user's units, for RGB images."""
 
     default_datamodule = "datamodules.ImageTableDataModule"

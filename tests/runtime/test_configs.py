@@ -44,6 +44,14 @@ def test_a_broken_config_is_named_with_its_line(text, message):
         read_config("config", "fit")
 
 
+def test_yaml_does_not_turn_times_and_dates_into_other_things():
+    write("config", "data: 2024-05-01\ntrainer: {max_time: 1:00:00:00, max_epochs: 3}\nmodel:\n")
+    assert read_config("config", "fit") == {
+        "data": "2024-05-01",
+        "trainer": {"max_time": "1:00:00:00", "max_epochs": 3},
+    }
+
+
 @settings(derandomize=True, deadline=None)
 @given(st.text("=+-@'a1. ", min_size=1))
 def test_a_cell_never_starts_a_formula_and_reads_back(cell):

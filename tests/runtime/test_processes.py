@@ -43,6 +43,33 @@ def test_a_signal_saves_and_exits_non_zero(run, colours, classified, number, mon
     assert metrics("run") == metrics(classified)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a worker who signalled it")
+def test_a_signal_to_every_process_spares_the_workers_until_the_save(colours):
+    fit = [
+        *CLASSIFY,
+        "--data.root",
+        colours,
+        "--data.batch_size",
+        2,
+        "--data.num_workers",
+        1,
+        "--trainer.max_epochs",
+        500,
+    ]
+    process = subprocess.Popen(
+        [*COMMAND, *map(str, fit), "--trainer.default_root_dir=run"],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+    while not Path("run/metrics.json").exists():
+        assert process.poll() is None
+        time.sleep(0.05)
+    os.killpg(process.pid, signal.SIGTERM)
+    said = process.communicate(timeout=60)[1]
+    assert process.returncode == 143 and "Stopped on request" in said and "Traceback" not in said, said
+
+
 def test_a_kill_during_a_save_loses_nothing(run, colours):
     fit = [*CLASSIFY, "--data.root", colours, "--data.batch_size", 4, "--checkpoints.every_n_steps", 1]
     process = subprocess.Popen([*COMMAND, *map(str, fit), "--trainer.default_root_dir=run"], stderr=subprocess.DEVNULL)

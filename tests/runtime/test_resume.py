@@ -105,6 +105,25 @@ def test_resuming_into_another_folder_keeps_the_best_and_spares_the_first(run, c
     assert checkpoint("on", "best")["global_step"] == metrics("on")["step"]
 
 
+def test_going_on_from_an_earlier_checkpoint_is_a_new_run(run, regressed):
+    early = regressed / "checkpoints/epoch-002.ckpt"
+    assert (
+        "holds a run already" in run("fit", "--ckpt_path", early, "--trainer.default_root_dir", regressed, status=1).err
+    )
+    run("fit", "--ckpt_path", early, "--trainer.max_epochs", 3)
+    (folder,) = Path("runs").iterdir()
+    assert checkpoint(regressed)["global_step"] == 30 and checkpoint(folder)["global_step"] == 18
+    assert checkpoint(folder, "best")["global_step"] == metrics(folder)["step"]
+
+
+def test_a_notebook_does_not_overwrite_a_run_either(classified, colours):
+    shutil.copytree(classified, "run")
+    with pytest.raises(UserError, match="belongs to another run"):
+        trainer(default_root_dir="run", callbacks=[callbacks.RunCheckpoints()]).fit(
+            classifier(), ImageFolderDataModule(colours)
+        )
+
+
 def test_a_finished_run_says_so(run, classified):
     shutil.copytree(classified, "run")
     Path("run/report.html").unlink()
@@ -116,6 +135,7 @@ def test_a_flag_that_contradicts_the_checkpoint_is_refused(run, classified, colo
     last = classified / "checkpoints/last.ckpt"
     said = run("fit", "--ckpt_path", last, "--model.lr", 0.5, status=1).err
     assert "--model.lr is 0.5 here and None in the checkpoint" in said and "--model.init_from" in said
+    assert "--seed_everything is 7 here and 0" in run("fit", "--ckpt_path", last, "--seed_everything", 7, status=1).err
     with pytest.raises(UserError, match=r"--model\.lr is 0\.5"):
         trainer(max_epochs=4).fit(classifier(lr=0.5), ImageFolderDataModule(colours), ckpt_path=last)
 

@@ -94,5 +94,5 @@ def test_what_an_export_cannot_do_is_said(run, regressed):
     best = regressed / "checkpoints/best.ckpt"
     export = ["export", "--ckpt_path", best, "--format"]
     assert "choose one of 'onnx'" in run(*export, "jetson", "--output", "out", status=1).err
-    assert "checkpoint itself" in run(*export, "onnx", "--output", best, status=1).err
+    assert "could replace one" in run(*export, "onnx", "--output", best.with_name("last.ckpt"), status=1).err
     assert "--opset applies only" in run(*export, "safetensors", "--output", "out", "--opset", 12, status=1).err

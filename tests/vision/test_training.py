@@ -101,6 +101,24 @@ def test_a_cpu_refines_a_probe_that_fits_only_on_request(start, limit, epochs):
     assert len(fitted(classifier(**start[0]), ImageFolderDataModule("data"), limit).history) == epochs
 
 
+@pytest.mark.parametrize(
+    ("limit", "epochs"), [({"max_epochs": 1000}, 5), ({"max_epochs": -1}, 5), ({"max_steps": 8}, 4)]
+)
+def test_an_explicit_limit_overrides_the_default_length(levels, start, limit, epochs):
+    class Enough(lightning.Callback):
+        def on_train_epoch_end(self, trainer, task):
+            trainer.should_stop |= trainer.current_epoch == 4
+
+    task = regressor(**start[0])
+    trainer(**limit, callbacks=[Enough()]).fit(task, ImageTableDataModule(levels))
+    assert len(task.history) == epochs
+
+
+def test_the_probe_and_the_last_epoch_are_always_validated(levels):
+    task = fitted(regressor(mode="lora"), ImageTableDataModule(levels), 5, check_val_every_n_epoch=3)
+    assert [row["epoch"] for row in task.history] == [0, 2, 4]
+
+
 def test_lora_adapts_the_named_layers_and_refuses_a_name_that_matches_nothing(colours):
     task = fitted(
         classifier(backbone="timm/test_vit", mode="lora", lora_targets=["qkv"]), ImageFolderDataModule(colours)

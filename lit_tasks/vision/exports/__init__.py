@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lit_tasks.errors import UserError, check_range
+from lit_tasks.runtime.checkpoint import refuse_checkpoint_as_output
 from lit_tasks.vision.exports import portable
 from lit_tasks.vision.exports.jetson_folder import write_jetson_folder
 from lit_tasks.vision.exports.weights_folder import write_weights_folder
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def write(task: "ImageTask", format: str, output: Path, checkpoint: Path | None, opset: int | None) -> list[Path]:
+    refuse_checkpoint_as_output(output)
     check_range("opset", opset, 7, 30)
     if opset is not None and format not in ("onnx", "jetson"):
         raise UserError("--opset applies only to the formats onnx and jetson.")
