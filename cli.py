@@ -3,9 +3,11 @@
 import argparse
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 _USAGE = """\
 usage: lightning VERB [options]
@@ -51,7 +53,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if os.environ.get("LIT_TASKS_TRACEBACK"):
             raise
         # An error from a loader's worker arrives wrapped in that worker's traceback.
-        print(f"error: {str(error).rpartition('UnreadableImage: ')[2].strip()}", file=sys.stderr)
+        print(f"error: {re.split('Unreadable[A-Z][a-z]+: ', str(error))[-1].strip()}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
@@ -67,14 +69,15 @@ def _run_trainer(verb: str, options: list[str]) -> None:
 
     import callbacks
     import datamodules  # noqa: F401
+    from callbacks.predictions import writer_for
     from lit_tasks.runtime.cli import TaskCLI
 
     _find_users_modules()
     TaskCLI(
         command,
         checkpoints=callbacks.RunCheckpoints,
-        fit_callbacks=(callbacks.Preemption, callbacks.RunReport),
-        prediction_writer=callbacks.ImagePredictionWriter,
+        fit_callbacks=(callbacks.Preemption, callbacks.RunReport, callbacks.AudioLogger),
+        prediction_writer=writer_for,
     ).run()
 
 
@@ -92,6 +95,7 @@ def _export(verb: str, options: list[str]) -> None:
     parser.add_argument("--opset", type=int, help="the ONNX opset; by default 18, and for jetson the oldest that works")
     args = parser.parse_args(options)
 
+    import inspect
     import pydoc
 
     from lit_tasks.runtime.checkpoint import own_entry, read_checkpoint
@@ -100,7 +104,10 @@ def _export(verb: str, options: list[str]) -> None:
     checkpoint = read_checkpoint(args.ckpt_path)
     _find_users_modules()
     pydoc.locate(own_entry(checkpoint)["class_path"])  # imports the user's own task, as the other verbs do
-    for path in task_from(checkpoint).export(args.format, args.output, args.ckpt_path, args.opset):
+    task, extras = task_from(checkpoint), _given(args, "opset")
+    for name in extras.keys() - inspect.signature(task.export).parameters.keys():
+        parser.error(f"--{name} does not apply to a {type(task).__name__}")
+    for path in task.export(args.format, args.output, args.ckpt_path, **extras):
         print(path)
 
 
@@ -113,10 +120,10 @@ def _import(verb: str, options: list[str]) -> None:
     if args.output.exists():
         parser.error(f"--output {args.output} exists already; choose another name")
 
+    from lit_tasks.runtime.importing import convert
     from lit_tasks.runtime.weights import read_tensors, write_tensors
-    from lit_tasks.vision.importing import convert
 
-    write_tensors(args.output, convert(read_tensors(args.file), args.file, args.labels))
+    write_tensors(args.output, convert(read_tensors(args.file), args.file, **_given(args, "labels")))
     print(args.output)
 
 
@@ -133,6 +140,10 @@ def _recipes(verb: str, options: list[str]) -> None:
     width = max(map(len, recipes.names()))
     for name in recipes.names():
         print(f"{name:{width}}  {recipes.summary(name)}")
+
+
+def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
 
 
 def _path(text: str) -> Path:

@@ -14,6 +14,12 @@ from lit_tasks.vision.batches import Collector
 from lit_tasks.vision.classifier import ImageClassifier
 
 
+def writer_for(task: lightning.LightningModule, output: str | None) -> lightning.Callback:
+    """Return the callback that `lightning predict --output` means for this task."""
+    path = Path(output or "predictions.csv").expanduser()
+    return ImagePredictionWriter(path / "predictions.csv" if output and output.endswith(("/", "\\")) else path)
+
+
 class ImagePredictionWriter(lightning.Callback):
     """Writes a row for each image that `Trainer.predict` reads from one of our image data modules."""
 

@@ -31,6 +31,8 @@ class DataModule(lightning.LightningDataModule, ABC):
     # The options that say where the data is. They are stored as absolute paths, and overridden together.
     source_options: ClassVar[tuple[str, ...]] = ()
     collate: Callable[[list[Any]], Any] | None = None
+    # For samples that differ in length outside training, and whose scores padding would change.
+    evaluates_singly: ClassVar[bool] = False
 
     def __init__(self, batch_size: int = 16, num_workers: int | None = None, seed: int | None = None) -> None:
         """
@@ -127,7 +129,8 @@ class DataModule(lightning.LightningDataModule, ABC):
     def _evaluation_loader(self, split: str) -> DataLoader[Any]:
         dataset: Any = self.dataset(split)
         share = evaluation_share(len(dataset), *self._rank_of_ranks)
-        return DataLoader(dataset, batch_size=self.batch_size, sampler=share, **self._loader_options())
+        size = 1 if self.evaluates_singly else self.batch_size
+        return DataLoader(dataset, batch_size=size, sampler=share, **self._loader_options())
 
     def _loader_options(self) -> dict[str, Any]:
         on_cuda = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"

@@ -10,6 +10,15 @@ class UserError(ValueError):
     """A fault in the user's data, options or machine. The command line prints it without a traceback."""
 
 
+class UnreadableFile(UserError):
+    """An input that cannot be used. `reason` completes a sentence that starts with the file's name."""
+
+    def __init__(self, path: object, reason: str = "") -> None:
+        # DataLoader re-raises a worker's error from its message alone.
+        super().__init__(f"{path} {reason}".strip())
+        self.reason = reason
+
+
 def install_hint(package: str, extra: str) -> str:
     return f"run `pip install {package}` (the '{extra}' extra of lit-tasks)"
 

@@ -17,12 +17,27 @@ REPOSITORY = Path(__file__).parents[1]
 FORMATS = REPOSITORY / "tests/inputs/images/formats"
 FOLDERS = REPOSITORY / "tests/inputs/images/folders"
 TABLES = REPOSITORY / "tests/inputs/tables"
+AUDIO = REPOSITORY / "tests/inputs/audio"
+REFERENCE = REPOSITORY / "tests/reference"
 COMMAND = [sys.executable, str(REPOSITORY / "cli.py")]
 
 TINY = {"backbone": "timm/test_resnet", "pretrained": False, "image_size": 32}
 CLASSIFY = ["fit", "--config", "classify-demo", "--model.backbone", "timm/test_resnet", "--model.image_size", "32"]
 REGRESS = ["fit", "--config", "regress-demo", "--model.image_size", "32"]
 COLOURS = {"blue": (40, 60, 200), "green": (40, 180, 60), "red": (200, 40, 40)}
+
+# Each good file of tests/inputs/audio: its duration, and the slack that its decoder is allowed, in seconds.
+AUDIO_SECONDS = {
+    **dict.fromkeys(["plain_16k.wav", "phone_8k.wav", "phone_8k_mulaw.wav", "lossless.flac", "lossy.ogg"], (2, 0)),
+    **dict.fromkeys(["chapter.2/plain_16k.wav", "stereo_44k.wav", "right_channel_only.wav", "silent.wav"], (1.5, 0)),
+    **dict.fromkeys(["float_over_full_scale.wav", "RECORDER01.WAV", "café 录音 (take 2).wav"], (1.5, 0)),
+    **dict.fromkeys(["studio_48k_24bit.wav", "truncated.wav"], (1.25, 0)),
+    **dict.fromkeys(["lossy.mp3", "mp3_named_as.wav"], (2, 0.06)),
+    "voice_memo.m4a": (2, 0.1),
+    "exactly_one_segment.wav": (1, 0),
+    "very_short.wav": (0.005, 0),
+}
+BAD_AUDIO = {"truncated.flac": "is damaged", "no_samples.wav": "has no samples", "empty.wav": "is empty"}
 
 
 def photo(path, colour=(128, 128, 128), seed=0, size=(40, 32)):
@@ -107,3 +122,10 @@ def rows_of(path):
 def differing(first, second):
     assert first.keys() == second.keys()
     return [name for name in first if not torch.equal(first[name], second[name])]
+
+
+def relative_error(ours, reference):
+    """The largest absolute difference over the largest absolute reference value."""
+    ours, reference = (np.asarray(torch.as_tensor(side).detach(), np.float64) for side in (ours, reference))
+    assert ours.shape == reference.shape
+    return np.abs(ours - reference).max() / np.abs(reference).max()

@@ -7,8 +7,9 @@ from typing import Any
 
 import lightning
 
-from callbacks.report import images, page
+from callbacks.report import images, listening, page
 from lit_tasks.errors import UserError
+from lit_tasks.media.listening import LISTEN
 from lit_tasks.runtime.atomic import write_text
 from lit_tasks.runtime.console import say
 from lit_tasks.runtime.task import Task
@@ -72,6 +73,8 @@ class RunReport(lightning.Callback):
             sections += [page.scores_section(task), page.curves_section(task)]
             if isinstance(task, ImageTask):
                 sections += images.sections(task, getattr(data, "samples", {}).get("val"))
+            if comparisons := task.best["review"].get(LISTEN):
+                sections.append(listening.listening_section(comparisons))
         if (findings := getattr(data, "findings", None)) is not None:
             sections.append(page.data_section(findings.notes, findings.skipped))
         sections.append(page.settings_section({"Model": task.hparams, "Data": data.hparams if data else {}}))

@@ -24,6 +24,10 @@ th:first-child, td:first-child, .settings td, .settings th { text-align: left }
 .gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(165px, 1fr)); gap: 1em }
 figure { margin: 0; font-size: 13px; overflow-wrap: anywhere }
 figure img { width: 100%; aspect-ratio: 1; object-fit: contain; background: #f6f8fa }
+.versions { display: grid; grid-template-columns: repeat(auto-fit, minmax(250px, 1fr)); gap: 1em }
+.versions img { aspect-ratio: auto; height: 170px; object-fit: fill; display: block }
+audio { width: 100%; height: 36px; margin-top: .3em }
+h3 { overflow-wrap: anywhere }
 small { color: #59636e; display: block }
 li, .settings td { overflow-wrap: anywhere }
 .status { background: #fff8c5; padding: .6em 1em }

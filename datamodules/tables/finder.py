@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from pathlib import Path, PureWindowsPath
 
-from datamodules.vision.folders import readable_name
+from lit_tasks.media.files import readable_name
 from lit_tasks.media.images import is_image_name
 
 _LONGEST_PATH = 4096

@@ -1,43 +1,16 @@
 """Find the photos in a folder tree, and their classes in its folders' names."""
 
-import os
 import re
-import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
 from datamodules.findings import Findings
 from datamodules.vision.sample import SPLIT_NAMES, Sample
 from lit_tasks.errors import UserError, listed
+from lit_tasks.media.files import files_under, readable_name, visible_entries
 from lit_tasks.media.images import is_image_name
 
 MAX_IMAGES = 5_000_000
-_SYSTEM_CLUTTER = {"__macosx", "@eadir", "$recycle.bin", "__pycache__", "thumbs.db", "desktop.ini", "icon\r"}
-
-
-def readable_name(name: str) -> str:
-    """Spell a file name as a person types it, although macOS splits accents off and the C locale garbles them."""
-    return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
-
-
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
-    with os.scandir(folder) as entries:
-        visible = [e for e in entries if not e.name.startswith(".") and e.name.lower() not in _SYSTEM_CLUTTER]
-    return sorted(visible, key=lambda entry: entry.name)
-
-
-def images_under(folder: Path, others: list[Path], above: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """Yield the images at any depth, through links too, and add every other file to `others`."""
-    real = folder.resolve()
-    if real in above:
-        return
-    for entry in _entries(folder):
-        if entry.is_dir():
-            yield from images_under(folder / entry.name, others, above | {real})
-        elif is_image_name(entry.name):
-            yield folder / entry.name
-        else:
-            others.append(folder / entry.name)
 
 
 def limited(samples: Iterator[Sample], source: Path) -> list[Sample]:
@@ -72,11 +45,11 @@ def class_folders(root: Path, splits: set[str], findings: Findings) -> tuple[lis
 
 
 def class_names(folder: Path) -> list[str]:
-    return sorted(readable_name(entry.name) for entry in _entries(folder) if entry.is_dir())
+    return sorted(readable_name(entry.name) for entry in visible_entries(folder) if entry.is_dir())
 
 
 def _split_folders(root: Path, findings: Findings) -> dict[str, Path]:
-    names = [entry.name for entry in _entries(root) if entry.is_dir()]
+    names = [entry.name for entry in visible_entries(root) if entry.is_dir()]
     # "train" may be a class, beside "car" and "bus": a split holds folders.
     splits = [name for name in names if name.lower() in SPLIT_NAMES and _holds_classes(root / name)]
     if names and not splits and all(name.lower() in SPLIT_NAMES for name in names):
@@ -101,17 +74,17 @@ def _split_folders(root: Path, findings: Findings) -> dict[str, Path]:
 
 
 def _holds_classes(folder: Path) -> bool:
-    return any(entry.is_dir() for entry in _entries(folder))
+    return any(entry.is_dir() for entry in visible_entries(folder))
 
 
 def _classes_in(
     folder: Path, root: Path, split: str | None, others: list[Path], findings: Findings
 ) -> Iterator[Sample]:
-    for entry in _entries(folder):
+    for entry in visible_entries(folder):
         path = folder / entry.name
         if entry.is_dir():
             empty = True
-            for image in images_under(path, others, frozenset({root.resolve(), folder.resolve()})):
+            for image in files_under(path, is_image_name, others, frozenset({root.resolve(), folder.resolve()})):
                 empty = False
                 yield Sample(image, image.relative_to(root).as_posix(), (readable_name(entry.name),), split)
             if empty:

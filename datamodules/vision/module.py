@@ -15,6 +15,8 @@ from datamodules.vision.dataset import Augmentation, ImageDataset
 from datamodules.vision.sample import Sample
 from datamodules.vision.splits import make_split
 from lit_tasks.errors import UserError, check_range
+from lit_tasks.media.files import files_under
+from lit_tasks.media.images import is_image_name
 from lit_tasks.runtime.atomic import PathLike, write_text
 from lit_tasks.runtime.text import csv_text
 from lit_tasks.vision.batches import Labels
@@ -232,7 +234,8 @@ class ImageDataModule(DataModule):
             raise UserError(f"--input {source} does not exist.")
         if source.is_dir():
             others: list[Path] = []
-            samples = folders.limited((Sample(p, p.as_posix()) for p in folders.images_under(source, others)), source)
+            paths = files_under(source, is_image_name, others)
+            samples = folders.limited((Sample(path, path.as_posix()) for path in paths), source)
             folders.note_other_files(others, source, self.findings)
         elif is_table_name(source.name):
             root = self.hparams["root"]

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
 
-from lit_tasks.errors import UserError, first_line, install_hint
+from lit_tasks.errors import UnreadableFile, first_line, install_hint
 
 EXTENSIONS = frozenset(
     ".jpg .jpeg .jpe .jfif .mpo .png .bmp .gif .tif .tiff .webp .avif .heic .heif .ppm .pgm .pbm .jp2".split()  # noqa: SIM905
@@ -37,13 +37,8 @@ if Image.MAX_IMAGE_PIXELS is not None:
 warnings.filterwarnings("ignore", message=".*(Corrupt EXIF|Metadata Warning)", module="PIL")
 
 
-class UnreadableImage(UserError):
-    """An image that cannot be used. `reason` completes a sentence that starts with the file's name."""
-
-    def __init__(self, path: Path | str, reason: str = "") -> None:
-        # DataLoader re-raises a worker's error from its message alone.
-        super().__init__(f"{path} {reason}".strip())
-        self.reason = reason
+class UnreadableImage(UnreadableFile):
+    """An image that cannot be used."""
 
 
 def is_image_name(name: str) -> bool:

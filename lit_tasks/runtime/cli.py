@@ -42,7 +42,7 @@ class TaskCLI(LightningCLI):
         command: CommandLine,
         checkpoints: type[lightning.Callback],
         fit_callbacks: Sequence[Callable[[], lightning.Callback]],
-        prediction_writer: Callable[[Path], lightning.Callback],
+        prediction_writer: Callable[[Any, str | None], lightning.Callback],
     ) -> None:
         self._command, self._verb = command, command.verb
         self._checkpoints, self._fit_callbacks, self._prediction_writer = checkpoints, fit_callbacks, prediction_writer
@@ -71,8 +71,10 @@ class TaskCLI(LightningCLI):
         parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to resume, score or predict with.")
         parser.add_class_arguments(self._checkpoints, "checkpoints")
         if self._verb == "predict":
-            parser.add_argument("--input", type=str, required=True, help="An image, a folder or a table.")
-            parser.add_argument("--output", type=str, default="predictions.csv", help="The CSV file to write.")
+            parser.add_argument(
+                "--input", type=str, required=True, help="A file, a folder, or a table or list of files."
+            )
+            parser.add_argument("--output", type=str | None, help="A CSV file for images, or a folder for audio.")
         elif self._verb != "fit":
             parser.add_argument("--output", type=str | None, help="Also write the scores to this JSON file.")
 
@@ -114,14 +116,10 @@ class TaskCLI(LightningCLI):
         else:
             settings["logger"] = False if settings["logger"] is None else settings["logger"]
         if self._verb == "predict":
-            output = Path(self.config.output).expanduser()
+            output = Path(self.config.output or "predictions.csv").expanduser()
             if output.is_file() and output.resolve() == Path(self.config.input).expanduser().resolve():
                 raise UserError(f"--output {output} is an input of this command. Choose another name.")
-            ours.append(
-                self._prediction_writer(
-                    output / "predictions.csv" if self.config.output.endswith(("/", "\\")) else output
-                )
-            )
+            ours.append(self._prediction_writer(self.model, self.config.output))
         settings.update(kwargs, callbacks=ours)
         return self.trainer_class(**settings)
 

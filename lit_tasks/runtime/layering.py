@@ -11,6 +11,7 @@ from lit_tasks.runtime import run_folder
 from lit_tasks.runtime.checkpoint import ENTRY, own_entry
 from lit_tasks.runtime.command_line import CommandLine, Layer
 from lit_tasks.runtime.configs import read_config
+from lit_tasks.runtime.importing import convert
 from lit_tasks.runtime.weights import read_tensors, write_tensors
 
 
@@ -22,8 +23,6 @@ def open_checkpoint(path: Path | None, cleanup: contextlib.ExitStack) -> tuple[d
     if ENTRY in content:
         own_entry(content, str(path))
     elif "pytorch-lightning_version" not in content:  # the user's own LightningModule is left to Lightning
-        from lit_tasks.vision.importing import convert
-
         content = convert(content, path)
         path = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "converted.ckpt"
         write_tensors(path, content)

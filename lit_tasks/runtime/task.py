@@ -68,6 +68,7 @@ class Task(lightning.LightningModule, ABC):
         self.history: list[Scores] = []
         self.best: dict[str, Any] | None = None
         self.last_scores: Scores = {}
+        self.last_review: dict[str, Any] = {}
         self.improved = False
         self._tally = Tally()
         self._validated = False
@@ -92,8 +93,8 @@ class Task(lightning.LightningModule, ABC):
         """Build the network that `blueprint` describes, with any weights."""
 
     @abstractmethod
-    def export(self, format: str, output: Path, checkpoint: Path | None = None, opset: int | None = None) -> list[Path]:
-        """Write one of `export_formats`, and return the files written."""
+    def export(self, format: str, output: Path, checkpoint: Path | None = None) -> list[Path]:
+        """Write one of `export_formats`, and return the files written. Further arguments are flags of the verb."""
 
     def track(self, figures: dict[str, Tensor], count: int) -> None:
         """Take a step's per-sample means; each figure whose name ends in "loss" must stay finite."""
@@ -123,7 +124,7 @@ class Task(lightning.LightningModule, ABC):
             if not all(map(math.isfinite, named.values())):
                 raise self._diverged(f"The validation loss is not finite after step {self.global_step}")
             named |= {f"train/{name}": value for name, value in self._tally.means().items()}
-        self.last_scores = named | details
+        self.last_scores, self.last_review = named | details, review
         for name, value in (named if fitting else self.last_scores).items():
             # Every rank holds the same value: "max" says so to Lightning without changing it.
             self.log(name, value, prog_bar=name == self.monitor, sync_dist=True, reduce_fx="max")

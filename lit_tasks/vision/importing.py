@@ -33,8 +33,6 @@ def open_any(path: Path) -> ImageTask:
 
 def convert(content: dict[str, Any], path: Path, labels: Path | None = None) -> dict[str, Any]:
     """Return a checkpoint that predicts as the file does, and resumes with its epoch and momentum."""
-    if ENTRY in content:
-        raise UserError(f"{path} is a lit-tasks checkpoint already.")
     if missing := [key for key in _REQUIRED if key not in content]:
         raise UserError(
             f"{path} is neither a lit-tasks checkpoint nor one of jetson-inference's: it has no {listed(missing)}. "

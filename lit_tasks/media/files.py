@@ -1,0 +1,66 @@
+"""Walk a folder tree, and name the outputs of a job that mirrors it."""
+
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from lit_tasks.errors import UserError
+
+_SYSTEM_CLUTTER = {"__macosx", "@eadir", "$recycle.bin", "__pycache__", "thumbs.db", "desktop.ini", "icon\r"}
+
+
+def readable_name(name: str) -> str:
+    """Spell a file name as a person types it, although macOS splits accents off and the C locale garbles them."""
+    return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
+
+
+def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    with os.scandir(folder) as entries:
+        visible = [e for e in entries if not e.name.startswith(".") and e.name.lower() not in _SYSTEM_CLUTTER]
+    return sorted(visible, key=lambda entry: entry.name)
+
+
+def files_under(
+    folder: Path, wanted: Callable[[str], bool], others: list[Path], avoided: frozenset[Path] = frozenset()
+) -> Iterator[Path]:
+    """Yield the files with wanted names at any depth, through links too, and add every other file to `others`."""
+    real = folder.resolve()
+    if real in avoided:
+        return
+    for entry in visible_entries(folder):
+        if entry.is_dir():
+            yield from files_under(folder / entry.name, wanted, others, avoided | {real})
+        elif wanted(entry.name):
+            yield folder / entry.name
+        else:
+            others.append(folder / entry.name)
+
+
+def mirrored(sources: Sequence[Path], input: Path, output: Path, suffix: str) -> list[Path]:
+    """Name an output for each source, in the same tree. Names that would collide keep their old suffix too."""
+    if len(sources) == 1 and sources[0] == input and output.suffix and not output.is_dir():
+        return _spare_inputs([output], sources)
+    if output.is_file():
+        raise UserError(f"--output {output} is a file, and it must be a folder.")
+    top = input if input.is_dir() else Path(os.path.commonpath([source.absolute().parent for source in sources]))
+    names = [source.absolute().relative_to(top.absolute()) for source in sources]
+    whole = [False] * len(names)
+    while True:
+        stems = (name if kept else name.with_suffix("") for name, kept in zip(names, whole, strict=True))
+        targets = [Path(f"{stem}{suffix}") for stem in stems]
+        # As the file systems of macOS and Windows compare names.
+        keys = [readable_name(str(target)).casefold() for target in targets]
+        counts = Counter(keys)
+        before, whole = whole, [kept or counts[key] > 1 for key, kept in zip(keys, whole, strict=True)]
+        if whole == before:
+            return _spare_inputs([output / target for target in targets], sources)
+
+
+def _spare_inputs(targets: list[Path], sources: Sequence[Path]) -> list[Path]:
+    inputs = {source.resolve() for source in sources}
+    for target in targets:
+        if target.resolve() in inputs:
+            raise UserError(f"{target} is an input, and would be replaced. Choose another --output.")
+    return targets

@@ -1,0 +1,59 @@
+"""Write mono 16-bit WAV files."""
+
+import io
+import struct
+from collections.abc import Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from lit_tasks.errors import UserError
+from lit_tasks.runtime.atomic import replacing
+
+# The standard tag for the program that wrote a file. It tells our outputs from the user's recordings.
+_SIGNATURE = b"LIST" + struct.pack("<I", 22) + b"INFOISFT" + struct.pack("<I", 10) + b"lit-tasks\0"
+_MOST_BYTES = 2**32 - 100
+
+
+def to_pcm(samples: np.ndarray) -> np.ndarray:
+    """Round to 16 bits. Samples beyond full scale are limited."""
+    return samples if samples.dtype == np.int16 else (samples * 32768).round().clip(-32768, 32767).astype(np.int16)
+
+
+def write_wav(path: Path, blocks: Iterable[np.ndarray], rate: int) -> None:
+    with replacing(path) as file:
+        _write(file, blocks, rate, path)
+
+
+def wav_bytes(samples: np.ndarray, rate: int) -> bytes:
+    _write(file := io.BytesIO(), [samples], rate, "The audio")
+    return file.getvalue()
+
+
+def check_wav_targets(targets: Iterable[Path]) -> None:
+    """Let a job replace the WAV files of an earlier job, and no others."""
+    for target in targets:
+        if target.suffix.lower() != ".wav":
+            raise UserError(f"--output {target} must end in .wav, or be a folder.")
+        if target.is_file():
+            with target.open("rb") as file:
+                start = file.read(len(_header(1, 0)))
+            if start and _SIGNATURE not in start:
+                raise UserError(f"{target} exists, and lit-tasks did not write it. Choose another --output.")
+
+
+def _write(file: BinaryIO, blocks: Iterable[np.ndarray], rate: int, name: object) -> None:
+    file.write(_header(rate, 0))
+    size = 0
+    for block in blocks:
+        size += file.write(to_pcm(block).astype("<i2").tobytes())
+        if size > _MOST_BYTES:
+            raise UserError(f"{name} would pass 4 GB, which a WAV file cannot hold. Choose a lower --sample_rate.")
+    file.seek(0)
+    file.write(_header(rate, size))
+
+
+def _header(rate: int, size: int) -> bytes:
+    chunks = b"WAVEfmt " + struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16) + _SIGNATURE
+    return b"RIFF" + struct.pack("<I", len(chunks) + 8 + size) + chunks + b"data" + struct.pack("<I", size)
