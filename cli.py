@@ -16,9 +16,11 @@ usage: lightning VERB [options]
             resume:   lightning fit --config RUN/config.yaml --ckpt_path RUN/checkpoints/last.ckpt
   validate  score a checkpoint on the validation data:  lightning validate --ckpt_path CKPT
   test      score it on the test data:                  lightning test --ckpt_path CKPT
-  predict   lightning predict --ckpt_path CKPT --input FILE_OR_FOLDER --output CSV
+  predict   lightning predict --ckpt_path CKPT --input FILE_OR_FOLDER --output CSV_OR_FOLDER
   export    lightning export --ckpt_path CKPT --format FORMAT --output PATH
   import    convert another program's checkpoint:       lightning import FILE --output CKPT
+  encode    compress audio with a codec:  lightning encode --ckpt_path CKPT --input PATH --output PATH
+  decode    turn that back into audio:    lightning decode --ckpt_path CKPT --input PATH --output PATH
   recipes   list the recipes, or print one:             lightning recipes [NAME]
 
 `lightning VERB --help` lists a verb's options. `lit-tasks` is the same command.
@@ -87,24 +89,33 @@ def _find_users_modules() -> None:
         sys.path.append(str(Path.cwd()))
 
 
-def _export(verb: str, options: list[str]) -> None:
-    parser = argparse.ArgumentParser("lightning export", description="Write a checkpoint in another program's format.")
-    parser.add_argument("--ckpt_path", type=_path, required=True)
-    parser.add_argument("--format", required=True, choices=("onnx", "safetensors", "state-dict", "jetson"))
-    parser.add_argument("--output", type=_path, required=True, help="a file, or a folder for a format of several")
-    parser.add_argument("--opset", type=int, help="the ONNX opset; by default 18, and for jetson the oldest that works")
-    args = parser.parse_args(options)
-
-    import inspect
+def _open_task(path: Path) -> Any:
     import pydoc
 
     from lit_tasks.runtime.checkpoint import own_entry, read_checkpoint
     from lit_tasks.runtime.loading import task_from
 
-    checkpoint = read_checkpoint(args.ckpt_path)
+    checkpoint = read_checkpoint(path)
     _find_users_modules()
-    pydoc.locate(own_entry(checkpoint)["class_path"])  # imports the user's own task, as the other verbs do
-    task, extras = task_from(checkpoint), _given(args, "opset")
+    pydoc.locate(own_entry(checkpoint)["class_path"])  # imports the user's own task, as the Trainer's verbs do
+    return task_from(checkpoint)
+
+
+def _export(verb: str, options: list[str]) -> None:
+    parser = argparse.ArgumentParser("lightning export", description="Write a checkpoint in another program's format.")
+    parser.add_argument("--ckpt_path", type=_path, required=True)
+    formats = ("onnx", "safetensors", "state-dict", "jetson", "academicodec")
+    parser.add_argument("--format", required=True, choices=formats)
+    parser.add_argument("--output", type=_path, required=True, help="a file, or a folder for a format of several")
+    parser.add_argument("--opset", type=int, help="the ONNX opset; by default 18, and for jetson the oldest that works")
+    parser.add_argument(
+        "--plain_keys", action="store_true", default=None, help="for academicodec: leave out the 'module.' prefix"
+    )
+    args = parser.parse_args(options)
+
+    import inspect
+
+    task, extras = _open_task(args.ckpt_path), _given(args, "opset", "plain_keys")
     for name in extras.keys() - inspect.signature(task.export).parameters.keys():
         parser.error(f"--{name} does not apply to a {type(task).__name__}")
     for path in task.export(args.format, args.output, args.ckpt_path, **extras):
@@ -112,8 +123,9 @@ def _export(verb: str, options: list[str]) -> None:
 
 
 def _import(verb: str, options: list[str]) -> None:
-    parser = argparse.ArgumentParser("lightning import", description="Convert a jetson-inference checkpoint.")
-    parser.add_argument("file", type=_path, help="checkpoint.pth.tar or model_best.pth.tar")
+    parser = argparse.ArgumentParser("lightning import", description="Convert another program's weights or checkpoint.")
+    parser.add_argument("file", help="a file of jetson-inference or AcademiCodec, or an EnCodec folder or hub name")
+    parser.add_argument("--sample_rate", type=int, help="the rate that an AcademiCodec file was trained at")
     parser.add_argument("--output", type=_path, required=True, help="the checkpoint to write")
     parser.add_argument("--labels", type=_path, help="a labels.txt, for a file that stores no class names")
     args = parser.parse_args(options)
@@ -121,10 +133,36 @@ def _import(verb: str, options: list[str]) -> None:
         parser.error(f"--output {args.output} exists already; choose another name")
 
     from lit_tasks.runtime.importing import convert
-    from lit_tasks.runtime.weights import read_tensors, write_tensors
+    from lit_tasks.runtime.weights import read_tensors, weights_file, write_tensors
 
-    write_tensors(args.output, convert(read_tensors(args.file), args.file, **_given(args, "labels")))
+    file = weights_file(args.file, ("config.json",))
+    write_tensors(args.output, convert(read_tensors(file), file, **_given(args, "labels", "sample_rate")))
     print(args.output)
+
+
+def _code(verb: str, options: list[str]) -> None:
+    encodes = verb == "encode"
+    purpose = "Compress audio with a codec." if encodes else "Turn a codec's bitstreams or arrays into WAV files."
+    parser = argparse.ArgumentParser(f"lightning {verb}", description=purpose)
+    parser.add_argument("--ckpt_path", type=_path, required=True)
+    parser.add_argument("--input", type=_path, required=True, help="a file, or a folder tree")
+    parser.add_argument("--output", type=_path, required=True, help="a file, or a folder that mirrors the input")
+    parser.add_argument("--bandwidth", type=float, help="in kbit/s; by default all codebooks")
+    if encodes:
+        parser.add_argument("--format", choices=("ltc", "npy"), help="a bitstream (the default), or an array of codes")
+    else:
+        parser.add_argument("--sample_rate", type=int, help="by default the source's own")
+    parser.add_argument("--device", help="such as cpu or cuda:1; by default CUDA if there is any")
+    args = parser.parse_args(options)
+
+    from lit_tasks.codec.jobs import codec_on
+
+    codec = codec_on(_open_task(args.ckpt_path), args.device, args.ckpt_path)
+    if encodes:
+        written = codec.encode_files(args.input, args.output, args.bandwidth, args.format)
+    else:
+        written = codec.decode_files(args.input, args.output, args.bandwidth, args.sample_rate)
+    print(*written, sep="\n")
 
 
 def _recipes(verb: str, options: list[str]) -> None:
@@ -154,6 +192,7 @@ _VERBS: dict[str, Callable[[str, list[str]], None]] = {
     **dict.fromkeys(("fit", "validate", "test", "predict"), _run_trainer),
     "export": _export,
     "import": _import,
+    **dict.fromkeys(("encode", "decode"), _code),
     "recipes": _recipes,
 }
 

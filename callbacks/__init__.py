@@ -1,9 +1,10 @@
 """The callbacks that make a run folder. The command line adds them; in a notebook, pass them to the Trainer."""
 
 from callbacks.audio_logger import AudioLogger
+from callbacks.audio_predictions import AudioPredictionWriter
 from callbacks.checkpoints import RunCheckpoints
 from callbacks.predictions import ImagePredictionWriter
 from callbacks.preemption import Preemption
 from callbacks.report import RunReport
 
-__all__ = ["AudioLogger", "ImagePredictionWriter", "Preemption", "RunCheckpoints", "RunReport"]
+__all__ = ["AudioLogger", "AudioPredictionWriter", "ImagePredictionWriter", "Preemption", "RunCheckpoints", "RunReport"]

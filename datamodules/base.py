@@ -159,7 +159,7 @@ class DataModule(lightning.LightningDataModule, ABC):
                 position.epoch, position.batch = position.epoch + 1, 0
         return batch
 
-    def _epoch_layout(self) -> dict[str, int]:
+    def _epoch_layout(self) -> dict[str, Any]:
         return {"--data.batch_size": self.batch_size, "the number of devices": self._rank_of_ranks[1]}
 
     def state_dict(self) -> dict[str, Any]:

@@ -52,6 +52,11 @@ def short_hash(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
 
 
+def hash_number(digest: str) -> int:
+    """Shorten a hash to what `Task.trained_on` holds."""
+    return int(digest[:15], 16)
+
+
 def _inspect_all(paths: list[Path], inspect: Callable[[Path], Sequence[Any]]) -> Generator[Outcome, None, None]:
     def outcome(path: Path) -> Outcome:
         try:

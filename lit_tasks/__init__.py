@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 from lit_tasks.errors import UserError
 
 if TYPE_CHECKING:
+    from lit_tasks.codec.training import Codec
     from lit_tasks.runtime.loading import load
     from lit_tasks.vision.classifier import ImageClassifier
     from lit_tasks.vision.regressor import ImageRegressor
 
-__all__ = ["ImageClassifier", "ImageRegressor", "UserError", "load"]
+__all__ = ["Codec", "ImageClassifier", "ImageRegressor", "UserError", "load"]
 
 # Imported on first use, so that `lightning recipes` does not wait for torch.
 _HOMES = {
+    "Codec": "lit_tasks.codec.training",
     "ImageClassifier": "lit_tasks.vision.classifier",
     "ImageRegressor": "lit_tasks.vision.regressor",
     "load": "lit_tasks.runtime.loading",

@@ -7,7 +7,8 @@ from typing import Any
 
 import lightning
 
-from callbacks.report import images, listening, page
+from callbacks.report import codec, images, listening, page
+from lit_tasks.codec.task import CodecTask
 from lit_tasks.errors import UserError
 from lit_tasks.media.listening import LISTEN
 from lit_tasks.runtime.atomic import write_text
@@ -73,6 +74,8 @@ class RunReport(lightning.Callback):
             sections += [page.scores_section(task), page.curves_section(task)]
             if isinstance(task, ImageTask):
                 sections += images.sections(task, getattr(data, "samples", {}).get("val"))
+            if isinstance(task, CodecTask):
+                sections += codec.sections(task)
             if comparisons := task.best["review"].get(LISTEN):
                 sections.append(listening.listening_section(comparisons))
         if (findings := getattr(data, "findings", None)) is not None:

@@ -130,14 +130,16 @@ def curves_section(task: Task) -> Html:
                 if rows := [row for row in task.history if f"{stage}/{name}" in row]:
                     values = [row[f"{stage}/{name}"] for row in rows]
                     axes.plot([row[axis] for row in rows], values, ".-", label=stage, color=colour)
-            axes.plot(best[axis], best[f"val/{name}"], "o", mfc="none", ms=11, color="#1a7f37", label="best")
+            if f"val/{name}" in best:
+                axes.plot(best[axis], best[f"val/{name}"], "o", mfc="none", ms=11, color="#1a7f37", label="best")
             axes.set(title=name, xlabel=axis)
             axes.locator_params("x", integer=True, min_n_ticks=1)
             axes.legend(frameon=False)
 
         return plot(f"{name} by {axis}", draw)
 
-    return section("Curves", *map(curves, dict.fromkeys(("loss", task.monitor.removeprefix("val/")))))
+    measured = {name.partition("/")[2] for row in task.history for name in row}
+    return section("Curves", *(curves(name) for name in task.curve_scores if name in measured))
 
 
 def data_section(notes: list[str], skipped: list[str]) -> Html:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from datamodules.findings import Findings
+from datamodules.split_names import SPLIT_NAMES
 from datamodules.tables.finder import ImageFinder
 from datamodules.tables.grid import Row, read_grid
 from datamodules.tables.numbers import readings
-from datamodules.vision.sample import SPLIT_NAMES, Sample
+from datamodules.vision.sample import Sample
 from lit_tasks.errors import UserError, listed, suggestion
 from lit_tasks.media.images import is_image_name
 

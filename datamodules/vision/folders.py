@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from datamodules.findings import Findings
-from datamodules.vision.sample import SPLIT_NAMES, Sample
+from datamodules.split_names import SPLIT_NAMES
+from datamodules.vision.sample import Sample
 from lit_tasks.errors import UserError, listed
 from lit_tasks.media.files import files_under, readable_name, visible_entries
 from lit_tasks.media.images import is_image_name

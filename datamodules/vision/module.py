@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 
 from datamodules.base import DataModule
+from datamodules.checking import hash_number
 from datamodules.tables.table import Table, TableFormat, is_table_name, read_table
 from datamodules.vision import check, folders
 from datamodules.vision.dataset import Augmentation, ImageDataset
@@ -254,7 +255,7 @@ class ImageDataModule(DataModule):
         if stage == "fit" and self._task is not None:
             # Here rather than in the task's setup, so that the network exists when the callbacks' setup runs.
             self._task.adapt_to(self._labels())
-            self._task.trained_on = torch.tensor([_short(sample) for sample in self.samples["train"]])
+            self._task.trained_on = torch.tensor([hash_number(sample.digest) for sample in self.samples["train"]])
 
     def dataset(self, split: str) -> ImageDataset:
         task = self._task
@@ -280,7 +281,7 @@ class ImageDataModule(DataModule):
             self.samples[split] = [sample for sample in samples if sample.split == "val"]
         else:
             seen = set(self._task.trained_on.tolist())
-            self.samples[split] = [sample for sample in samples if _short(sample) not in seen]
+            self.samples[split] = [sample for sample in samples if hash_number(sample.digest) not in seen]
         if not self.samples[split]:
             raise UserError(f"The checkpoint was trained on all of these images. Give {_HOW_TO_GIVE[split]}.")
         self.findings.note(
@@ -306,7 +307,3 @@ class ImageDataModule(DataModule):
 
 def _nothing_in(split: str, source: Path) -> UserError:
     return UserError(f"There are no usable '{split}' images in {source}. They come from {_HOW_TO_GIVE[split]}.")
-
-
-def _short(sample: Sample) -> int:
-    return int(sample.digest[:15], 16)

@@ -3,17 +3,6 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-# The names that people give to the splits, as folders or in a table's column.
-SPLIT_NAMES = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
-
 
 @dataclass
 class Sample:

@@ -210,9 +210,8 @@ def resampled(blocks: Iterable[np.ndarray], source_rate: int, rate: int) -> Gene
         converted = resampler.resample_chunk(np.ascontiguousarray(block))
         taken, given = taken + len(block), given + len(converted)
         yield converted
-    yield fitted(
-        resampler.resample_chunk(np.zeros(0, np.float32), last=True), length_at(taken, source_rate, rate) - given
-    )
+    rest = resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+    yield fitted(rest, length_at(taken, source_rate, rate) - given)
 
 
 def fitted(samples: np.ndarray, length: int) -> np.ndarray:

@@ -38,6 +38,18 @@ def files_under(
             others.append(folder / entry.name)
 
 
+def inputs_at(input: Path, output: Path | None, wanted: Callable[[str], bool], kind: str) -> list[Path]:
+    """Return the file that `--input` names, or those in its tree, apart from an output folder within it."""
+    if not input.exists():
+        raise UserError(f"--input {input} does not exist.")
+    if not input.is_dir():
+        return [input]
+    avoided = frozenset({output.resolve()} - {input.resolve()} if output else ())
+    if not (found := list(files_under(input, wanted, [], avoided))):
+        raise UserError(f"--input {input} has no {kind}.")
+    return found
+
+
 def mirrored(sources: Sequence[Path], input: Path, output: Path, suffix: str) -> list[Path]:
     """Name an output for each source, in the same tree. Names that would collide keep their old suffix too."""
     if len(sources) == 1 and sources[0] == input and output.suffix and not output.is_dir():

@@ -14,8 +14,9 @@ class Shadows:
     Frozen parameters are never copied, and of the buffers only normalisation statistics are.
     """
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: nn.Module, prefix: str = "") -> None:
+        """Only the tensors whose names start with `prefix` are shadowed."""
+        self._module, self._prefix = module, prefix
         self.reset()
 
     def reset(self) -> None:
@@ -26,7 +27,8 @@ class Shadows:
 
     def _live(self) -> Weights:
         statistics = {k: b for k, b in self._module.named_buffers() if k.endswith(("running_mean", "running_var"))}
-        return {name: p.data for name, p in self._module.named_parameters() if p.requires_grad} | statistics
+        trained = {name: p.data for name, p in self._module.named_parameters() if p.requires_grad}
+        return {name: tensor for name, tensor in (trained | statistics).items() if name.startswith(self._prefix)}
 
     def update_average(self, decay: float) -> None:
         """Move the average towards the weights, faster at first, so that a short run forgets its start."""

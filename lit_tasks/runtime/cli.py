@@ -71,9 +71,7 @@ class TaskCLI(LightningCLI):
         parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to resume, score or predict with.")
         parser.add_class_arguments(self._checkpoints, "checkpoints")
         if self._verb == "predict":
-            parser.add_argument(
-                "--input", type=str, required=True, help="A file, a folder, or a table or list of files."
-            )
+            parser.add_argument("--input", type=str, required=True, help="A file, a folder, or a table of files.")
             parser.add_argument("--output", type=str | None, help="A CSV file for images, or a folder for audio.")
         elif self._verb != "fit":
             parser.add_argument("--output", type=str | None, help="Also write the scores to this JSON file.")

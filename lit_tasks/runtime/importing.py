@@ -11,8 +11,11 @@ def convert(content: dict[str, Any], path: Path, **options: Any) -> dict[str, An
     """Return a lit-tasks checkpoint. `options` are the flags of `lightning import` that were given."""
     if ENTRY in content:
         raise UserError(f"{path} is a lit-tasks checkpoint already.")
+    from lit_tasks.codec import importing as codec
     from lit_tasks.vision import importing as vision
 
+    if codec.recognises(content):
+        return codec.convert(content, path, **_only(options, ("sample_rate",), path))
     return vision.convert(content, path, **_only(options, ("labels",), path))
 
 

@@ -62,10 +62,20 @@ def _counters(value: int) -> dict[str, int]:
     return dict.fromkeys(("ready", "started", "processed", "completed"), value)
 
 
-def loops_after(epochs: int) -> dict[str, Any]:
-    """Return the loop state of a run that has finished so many epochs elsewhere."""
+def loops_after(epochs: int, manual_steps: int = 0) -> dict[str, Any]:
+    """Return the loop state of a run that has finished so many epochs elsewhere, and steps of manual optimization."""
+    steps = {span: {"ready": manual_steps, "completed": manual_steps} for span in ("total", "current")}
+    fit_loop = {
+        "epoch_progress": {"total": _counters(epochs), "current": _counters(epochs)},
+        "epoch_loop.state_dict": {"_batches_that_stepped": manual_steps},
+        "epoch_loop.manual_optimization.optim_step_progress": steps,
+    }
     loops: dict[str, Any] = {name: {} for name in ("validate_loop", "test_loop", "predict_loop")}
-    return loops | {"fit_loop": {"epoch_progress": {"total": _counters(epochs), "current": _counters(epochs)}}}
+    return loops | {"fit_loop": fit_loop}
+
+
+def epochs_finished(checkpoint: dict[str, Any]) -> int:
+    return checkpoint["loops"]["fit_loop"]["epoch_progress"]["total"]["completed"]
 
 
 def attached_trainer(module: lightning.LightningModule) -> lightning.Trainer | None:

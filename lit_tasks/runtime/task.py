@@ -51,6 +51,8 @@ class Task(lightning.LightningModule, ABC):
         make_options_storable(self)
         self.patience = patience
         self.asked_epochs: int | None = None
+        # Short hashes of the training files, which let unsplit data be scored fairly later. None if unknown.
+        self.trained_on: Tensor | None = None
         self._forget_run()
 
     @property
@@ -84,6 +86,11 @@ class Task(lightning.LightningModule, ABC):
         return ["loss"]
 
     @property
+    def curve_scores(self) -> list[str]:
+        """The training figures and scores that the report draws, named without their stage."""
+        return list(dict.fromkeys(("loss", self.monitor.removeprefix("val/"))))
+
+    @property
     @abstractmethod
     def blueprint(self) -> dict[str, Any] | None:
         """All that rebuilds the network without data or downloads, as JSON values; None until it is built."""
@@ -102,9 +109,9 @@ class Task(lightning.LightningModule, ABC):
         for name, value in figures.items():
             if name.endswith("loss"):
                 self._tally.watch(value, self.global_step + 1)
-        logging = (self.global_step + 1) % private.logging_interval(self.trainer) == 0
-        if logging:
-            self.log("train/step_loss", figures["loss"], prog_bar=True, on_step=True, on_epoch=False)
+        if (self.global_step + 1) % private.logging_interval(self.trainer) == 0:
+            for name, value in figures.items():
+                self.log(f"train/step_{name}", value, prog_bar=name == "loss", on_step=True, on_epoch=False)
 
     def record(self, scores: Scores, details: Scores, review: dict[str, Any]) -> None:
         """Take a finished validation or test, whose results are the same on every rank.
@@ -171,6 +178,10 @@ class Task(lightning.LightningModule, ABC):
         strategy = self.trainer.strategy
         if type(strategy.checkpoint_io) is TorchCheckpointIO:
             strategy.checkpoint_io = AtomicCheckpointIO()
+        if self.trainer.precision in ("16-true", "bf16-true", "64-true"):
+            raise UserError(
+                f"--trainer.precision {self.trainer.precision} is not supported; use 32, 16-mixed or bf16-mixed."
+            )
         if stage == "fit":
             check_range("trainer.accumulate_grad_batches", self.trainer.accumulate_grad_batches, 1)
             check_range("trainer.check_val_every_n_epoch", self.trainer.check_val_every_n_epoch, 1)
@@ -204,6 +215,7 @@ class Task(lightning.LightningModule, ABC):
             "data_class_path": self.default_datamodule,
             "blueprint": self.blueprint,
             "seed": int(seed) if (seed := os.environ.get("PL_GLOBAL_SEED")) and self.fitting else None,
+            "trained_on": self.trained_on,
             "history": self.history,
             "best": self.best,
             "validated": self._validated,
@@ -230,6 +242,8 @@ class Task(lightning.LightningModule, ABC):
         entry = own_entry(checkpoint)
         if self.fitting:
             self.refuse_conflicts(checkpoint)
+        else:
+            self.trained_on = entry["trained_on"]
         if self.blueprint != entry["blueprint"]:
             self.rebuild(entry["blueprint"])
         self.history, self.best, self._validated = list(entry["history"]), entry["best"], entry["validated"]

@@ -1,15 +1,36 @@
 """Read and write files of tensors, without running any code that they hold."""
 
 import pickle
+import re
 import zipfile
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from lit_tasks.errors import UserError, first_line
 from lit_tasks.runtime.atomic import PathLike, replacing
+
+_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
+
+
+def weights_file(source: str, companions: tuple[str, ...] = ()) -> Path:
+    """Return the file that a path, a model's folder or a hub repository means. `companions` are fetched beside it."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path / "model.safetensors"
+    if path.exists() or source.lower().endswith(_FILE_SUFFIXES) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
+        return path
+    from huggingface_hub import hf_hub_download
+
+    try:
+        for name in companions:
+            hf_hub_download(source, name)
+        return Path(hf_hub_download(source, "model.safetensors"))
+    except Exception as error:  # the hub's client fails in many ways
+        raise UserError(f"{source} is no file, and could not be downloaded: {first_line(error)[:300]}") from error
 
 
 def read_tensors(path: PathLike) -> dict[str, Any]:
@@ -47,6 +68,17 @@ def _read(file: Path) -> Any:
 def write_tensors(path: PathLike, content: dict[str, Any]) -> None:
     with replacing(path) as file:
         torch.save(content, file)
+
+
+def bare_weights(content: dict[str, Any]) -> dict[str, Tensor]:
+    """Take the state dictionary out of a training script's wrapping, and drop DataParallel's `module.`."""
+    inner = next((content[key] for key in ("state_dict", "model") if isinstance(content.get(key), dict)), content)
+    # AlexNet and VGG were wrapped in the middle: features.module.0.weight.
+    return {
+        re.sub(r"(?<![^.])(module|_orig_mod)\.", "", key): value
+        for key, value in inner.items()
+        if isinstance(key, str) and isinstance(value, Tensor)
+    }
 
 
 def for_module(module: torch.nn.Module, weights: dict[str, Any]) -> dict[str, Any]:

@@ -11,10 +11,9 @@ from lit_tasks.runtime import private
 from lit_tasks.runtime.checkpoint import ENTRY
 from lit_tasks.runtime.console import say
 from lit_tasks.runtime.loading import task_from
-from lit_tasks.runtime.weights import for_module, read_tensors
+from lit_tasks.runtime.weights import bare_weights, for_module, read_tensors
 from lit_tasks.vision import jetson
 from lit_tasks.vision.backbones import from_torchvision
-from lit_tasks.vision.backbones.files import bare_weights
 from lit_tasks.vision.classifier import ImageClassifier
 from lit_tasks.vision.optimization import make_optimizer, rate_factor
 from lit_tasks.vision.task import ImageTask
@@ -36,7 +35,7 @@ def convert(content: dict[str, Any], path: Path, labels: Path | None = None) -> 
     if missing := [key for key in _REQUIRED if key not in content]:
         raise UserError(
             f"{path} is neither a lit-tasks checkpoint nor one of jetson-inference's: it has no {listed(missing)}. "
-            "Bare weights can start a run as --model.backbone_weights."
+            "Nor is it a codec. Bare weights of an image backbone can start a run as --model.backbone_weights."
         )
     arch, weights = str(content["arch"]), bare_weights(content)
     # The fork stores the epochs completed, and upstream the index of the last one.

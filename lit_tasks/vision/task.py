@@ -94,8 +94,6 @@ class ImageTask(Task):
         self._blueprint: dict[str, Any] | None = None
         self._features, self._outputs = Collector(), Collector()
         self._shadows = Shadows(self)
-        # Short hashes of the training images, which let unsplit data be scored fairly later. None if unknown.
-        self.trained_on: Tensor | None = None
 
     @abstractmethod
     def _describe(self, labels: Labels | None) -> dict[str, Any]:
@@ -200,9 +198,6 @@ class ImageTask(Task):
     def is_probe_epoch(self, epoch: int) -> bool:
         return self.fact("mode") == "probe" or (self._probes and epoch == 0)
 
-    def own_state(self) -> dict[str, Any]:
-        return super().own_state() | {"trained_on": self.trained_on}
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[ENTRY]["shadows"] = self._shadows.save(checkpoint["state_dict"])
@@ -213,8 +208,6 @@ class ImageTask(Task):
         entry = own_entry(checkpoint)
         weights = self._current_names(checkpoint["state_dict"])
         self._shadows.reset()
-        if not self.fitting:
-            self.trained_on = entry["trained_on"]
         if self.fitting and "shadows" in entry:
             renamed = {role: self._current_names(part) for role, part in entry["shadows"]["weights"].items()}
             self._shadows.load(weights, entry["shadows"] | {"weights": renamed})

@@ -17,7 +17,7 @@ from lit_tasks.vision.probe import fit_probe
 from lit_tasks.vision.task import ImageTask
 
 _DEFAULT_EPOCHS = 10
-_REFINING_EPOCHS_ON_CPU = 2
+_REFINING_EPOCHS_ON_CPU = 1
 # The first gradients through a probed head are large, and unclipped they undo more than a short run can mend.
 _REFINING_GRADIENT_NORM = 1.0
 
@@ -55,10 +55,6 @@ class ImageTraining(ImageTask):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if self.trainer.precision in ("16-true", "bf16-true", "64-true"):
-            raise UserError(
-                f"--trainer.precision {self.trainer.precision} is not supported; use 32, 16-mixed or bf16-mixed."
-            )
         if stage != "fit":
             return
         self.adapt_to(None)  # our data modules have done this already, with their labels

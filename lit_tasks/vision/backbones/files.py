@@ -1,34 +1,19 @@
 """Load a backbone's weights from the user's file or from a hub repository."""
 
 import re
-from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from lit_tasks.errors import UserError, listed
 from lit_tasks.runtime.checkpoint import ENTRY
-from lit_tasks.runtime.weights import for_module, read_tensors
-from lit_tasks.vision.backbones.base import Backbone, Weights, fetching
+from lit_tasks.runtime.weights import bare_weights, for_module, read_tensors, weights_file
+from lit_tasks.vision.backbones.base import Backbone, Weights
 
-_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
 _AUXILIARY = ("AuxLogits.", "aux1.", "aux2.")
-
-
-def bare_weights(content: dict[str, Any]) -> Weights:
-    """Take the state dictionary out of a training script's wrapping, and drop DataParallel's `module.`."""
-    inner = next((content[key] for key in ("state_dict", "model") if isinstance(content.get(key), dict)), content)
-    # AlexNet and VGG were wrapped in the middle: features.module.0.weight.
-    return {
-        re.sub(r"(?<![^.])(module|_orig_mod)\.", "", key): value
-        for key, value in inner.items()
-        if isinstance(key, str) and isinstance(value, Tensor)
-    }
 
 
 def load_weights(backbone: Backbone, source: str) -> None:
     """Fill every tensor of the backbone, or say which ones the file lacks. Its classifier is ignored."""
-    content = read_tensors(_local_file(source))
+    content = read_tensors(weights_file(source))
     if ENTRY in content:
         raise UserError(f"{source} is a lit-tasks checkpoint: give it as --model.init_from.")
     # Published DenseNet files still have the old names, such as norm.1.weight.
@@ -60,15 +45,3 @@ def _resampled_positions(backbone: Backbone, given: Weights) -> Weights:
     prefix = 0 if model.no_embed_class else model.num_prefix_tokens
     grid = list(model.patch_embed.grid_size)
     return given | {"pos_embed": resample_abs_pos_embed(given["pos_embed"], grid, num_prefix_tokens=prefix)}
-
-
-def _local_file(source: str) -> Path:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return path / "model.safetensors"
-    if path.exists() or source.lower().endswith(_FILE_SUFFIXES) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
-        return path
-    from huggingface_hub import hf_hub_download
-
-    with fetching(source):
-        return Path(hf_hub_download(source, "model.safetensors"))

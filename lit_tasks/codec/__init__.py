@@ -1,0 +1,1 @@
+"""A SoundStream or EnCodec audio codec: its networks, training, bitstream and file formats."""

@@ -1,0 +1,84 @@
+"""The layers of the SEANet encoder and decoder. Signals are [batch, channels, time]."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Normed(nn.Module):
+    """A layer whose weight is a direction `weight_v`, with one gain `weight_g` for each index of its first axis."""
+
+    def __init__(self, plain: nn.Conv1d | nn.Conv2d | nn.ConvTranspose1d) -> None:
+        super().__init__()
+        assert plain.bias is not None
+        # In the order of AcademiCodec's optimizer state.
+        self.bias = plain.bias
+        self.weight_g = nn.Parameter(torch.norm_except_dim(plain.weight.detach()))
+        self.weight_v = plain.weight
+
+    @property
+    def weight(self) -> Tensor:
+        return torch._weight_norm(self.weight_v, self.weight_g)
+
+
+class Conv(Normed):
+    """Pads for itself, so that L steps give ceil(L / stride)."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, causal: bool, padding: str) -> None:
+        super().__init__(nn.Conv1d(inputs, outputs, kernel))
+        self.kernel, self.stride, self.reflects = kernel, stride, padding == "reflect"
+        self.right = 0 if causal else (kernel - stride) // 2
+        self.left = kernel - stride - self.right
+
+    def pad(self, signal: Tensor, left: int, right: int) -> Tensor:
+        if not (left or right):
+            return signal
+        if not self.reflects:
+            return F.pad(signal, (left, right))
+        # A signal too short to mirror is lengthened with zeros, and shortened again afterwards.
+        lacking = max(max(left, right) - signal.shape[-1] + 1, 0)
+        padded = F.pad(F.pad(signal, (0, lacking)) if lacking else signal, (left, right), "reflect")
+        return padded[..., :-lacking] if lacking else padded
+
+    def forward(self, signal: Tensor) -> Tensor:
+        padded = self.pad(signal, self.left, self.right + -signal.shape[-1] % self.stride)
+        return F.conv1d(padded, self.weight, self.bias, self.stride)
+
+
+class Up(Normed):
+    """Turns L steps into L * ratio."""
+
+    def __init__(self, inputs: int, outputs: int, ratio: int, causal: bool) -> None:
+        super().__init__(nn.ConvTranspose1d(inputs, outputs, 2 * ratio))
+        self.ratio = ratio
+        self.left = 0 if causal else ratio - ratio // 2
+
+    def forward(self, signal: Tensor) -> Tensor:
+        spread = F.conv_transpose1d(signal, self.weight, self.bias, self.ratio)
+        return spread[..., self.left : self.left + signal.shape[-1] * self.ratio]
+
+
+class Residual(nn.Module):
+    def __init__(self, channels: int, causal: bool, padding: str) -> None:
+        super().__init__()
+        narrow = Conv(channels, channels // 2, 3, 1, causal, padding)
+        self.block = nn.Sequential(nn.ELU(), narrow, nn.ELU(), Conv(channels // 2, channels, 1, 1, causal, padding))
+        self.shortcut = Conv(channels, channels, 1, 1, causal, padding)
+
+    def forward(self, signal: Tensor) -> Tensor:
+        return self.shortcut(signal) + self.block(signal)
+
+
+class Recurrent(nn.Module):
+    def __init__(self, channels: int, layers: int) -> None:
+        super().__init__()
+        self.lstm = nn.LSTM(channels, channels, layers)
+
+    def forward(self, signal: Tensor) -> Tensor:
+        return self.run(signal, None)[0]
+
+    def run(self, signal: Tensor, state: tuple[Tensor, Tensor] | None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        # Autocast would run it in fp16 even when asked for bf16, with no loss scaling; and few CPUs have a bf16 LSTM.
+        with torch.autocast(signal.device.type, enabled=False):
+            change, after = self.lstm(signal.permute(2, 0, 1).float(), state)
+        return signal + change.permute(1, 2, 0), after

@@ -1,0 +1,179 @@
+"""Run the encoder or the decoder on a signal that comes in pieces, with the result of running it whole."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from lit_tasks.codec.generator import Generator
+from lit_tasks.codec.layers import Conv, Recurrent, Residual, Up
+from lit_tasks.errors import UserError
+
+# Takes a piece, which may be empty, and whether it is the last; returns the output that is now certain.
+Stage = Callable[[Tensor, bool], Tensor]
+# Longer input is worked through in pieces of about this many samples, which bounds the activations.
+_PIECE = 1 << 15
+
+
+class _ConvStage:
+    def __init__(self, layer: Conv) -> None:
+        self._layer, self._weight = layer, layer.weight
+        self._pending = self._recent = layer.bias.new_zeros(0)
+        self._length, self._begun = 0, False
+
+    def __call__(self, piece: Tensor, last: bool) -> Tensor:
+        layer = self._layer
+        self._length += piece.shape[-1]
+        pending = _joined(self._pending, piece)
+        self._recent = _joined(self._recent, piece[..., -2 * layer.kernel :])[..., -2 * layer.kernel :].clone()
+        right = layer.right + -self._length % layer.stride
+        if last and not self._begun:
+            pending = layer.pad(pending, layer.left, right) if self._length else pending
+        elif last and right:
+            pending = _joined(pending, layer.pad(self._recent, 0, right)[..., -right:])
+        elif not self._begun and (not layer.reflects or self._length > max(layer.left, layer.right + layer.stride - 1)):
+            pending, self._begun = layer.pad(pending, layer.left, 0), True
+        steps = max((pending.shape[-1] - layer.kernel) // layer.stride + 1, 0) if last or self._begun else 0
+        self._pending = pending[..., steps * layer.stride :].clone()
+        if not steps:
+            return piece.new_zeros(len(piece), len(layer.bias), 0)
+        return F.conv1d(pending, self._weight, layer.bias, layer.stride)
+
+
+class _UpStage:
+    def __init__(self, layer: Up) -> None:
+        self._layer, self._weight = layer, layer.weight
+        self._previous: Tensor | None = None
+        self._to_skip = layer.left
+
+    def __call__(self, piece: Tensor, last: bool) -> Tensor:
+        layer, before = self._layer, self._previous
+        if before is None and not piece.shape[-1]:
+            return piece.new_zeros(len(piece), len(layer.bias), 0)
+        steps = F.pad(piece, (1, 0)) if before is None else _joined(before, piece)
+        self._previous = steps[..., -1:].clone()
+        spread = F.conv_transpose1d(steps, self._weight, layer.bias, layer.ratio)
+        start, self._to_skip = layer.ratio + self._to_skip, 0
+        return spread[..., start : steps.shape[-1] * layer.ratio + (layer.left if last else 0)]
+
+
+class _ResidualStage:
+    def __init__(self, layer: Residual) -> None:
+        self._block, self._shortcut = _stage(layer.block), _stage(layer.shortcut)
+        self._waiting = layer.shortcut.bias.new_zeros(0)
+
+    def __call__(self, piece: Tensor, last: bool) -> Tensor:
+        change, direct = self._block(piece, last), _joined(self._waiting, self._shortcut(piece, last))
+        self._waiting = direct[..., change.shape[-1] :].clone()
+        return change.add_(direct[..., : change.shape[-1]])
+
+
+class _RecurrentStage:
+    def __init__(self, layer: Recurrent) -> None:
+        self._layer = layer
+        self._state: tuple[Tensor, Tensor] | None = None
+
+    def __call__(self, piece: Tensor, last: bool) -> Tensor:
+        if piece.shape[-1]:
+            piece, self._state = self._layer.run(piece, self._state)
+        return piece
+
+
+def _stage(layer: nn.Module) -> Stage:
+    if isinstance(layer, nn.Sequential):
+        stages = [_stage(part) for part in layer]
+
+        def chain(piece: Tensor, last: bool) -> Tensor:
+            for stage in stages:
+                piece = stage(piece, last)
+            return piece
+
+        return chain
+    kinds: dict[type, Callable[..., Stage]] = {
+        Conv: _ConvStage,
+        Up: _UpStage,
+        Residual: _ResidualStage,
+        Recurrent: _RecurrentStage,
+    }
+    return kinds[type(layer)](layer) if type(layer) in kinds else lambda piece, last: layer(piece)
+
+
+def _joined(first: Tensor, second: Tensor) -> Tensor:
+    return torch.cat([first, second], -1) if first.numel() else second
+
+
+class Stream:
+    """Carries a codec's state from chunk to chunk. Joined along time, what it returns is the whole signal's result."""
+
+    def __init__(self, stage: Stage, check: Callable[[Tensor], Tensor], piece: int) -> None:
+        self._stage, self._check, self._piece = stage, check, piece
+        self._nothing: Tensor | None = None
+        self._finished = False
+
+    @torch.no_grad()
+    def push(self, chunk: Tensor, last: bool = False) -> Tensor:
+        """Take the next chunk, of any length, and return all the output that later chunks cannot change."""
+        if self._finished:
+            raise UserError("This stream has finished. Open a new one.")
+        chunk = self._check(chunk)
+        if self._nothing is not None and chunk.shape[:2] != self._nothing.shape[:2]:
+            raise UserError(f"This stream's chunks start with the sizes {list(self._nothing.shape[:2])}.")
+        self._nothing, self._finished = chunk.new_zeros(*chunk.shape[:2], 0), last
+        *pieces, final = chunk.split(self._piece, -1)
+        return torch.cat([*(self._stage(piece, False) for piece in pieces), self._stage(final, last)], -1)
+
+    def finish(self) -> Tensor:
+        """End the signal, and return the output that was held back."""
+        if self._nothing is None:
+            raise UserError("This stream was given no chunk.")
+        return self.push(self._nothing, last=True)
+
+
+@torch.no_grad()
+def encoding_stream(generator: Generator, codebooks: int) -> Stream:
+    generator.quantizer.require_started(codebooks)
+    encoder, device = _stage(generator.encoder), next(generator.parameters()).device
+
+    def check(audio: Tensor) -> Tensor:
+        if not (isinstance(audio, Tensor) and audio.ndim == 3 and audio.shape[1] == 1 and audio.is_floating_point()):
+            raise UserError(f"Audio must be a float tensor [batch, 1, samples], not {_described(audio)}.")
+        if not audio.isfinite().all():
+            raise UserError("The audio has samples that are not finite.")
+        return audio.to(device, torch.float32)
+
+    def stage(audio: Tensor, last: bool) -> Tensor:
+        return generator.quantizer.encode(encoder(audio, last), codebooks)
+
+    return Stream(stage, check, _piece_length(device))
+
+
+@torch.no_grad()
+def decoding_stream(generator: Generator) -> Stream:
+    shape, decoder, device = generator.shape, _stage(generator.decoder), next(generator.parameters()).device
+
+    def check(codes: Tensor) -> Tensor:
+        whole = isinstance(codes, Tensor) and not codes.is_floating_point()
+        if not (whole and codes.ndim == 3 and 1 <= codes.shape[1] <= shape.codebooks):
+            wanted = f"whole numbers [batch, 1 to {shape.codebooks} codebooks, frames]"
+            raise UserError(f"Codes must be {wanted}, not {_described(codes)}.")
+        codes = codes.to(device, torch.int64)
+        if ((codes < 0) | (codes >= shape.codebook_size)).any():
+            raise UserError(
+                f"This model's codes lie between 0 and {shape.codebook_size - 1}, and some of these do not."
+            )
+        generator.quantizer.require_started(codes.shape[1])
+        return codes
+
+    def stage(codes: Tensor, last: bool) -> Tensor:
+        return decoder(generator.quantizer.decode(codes), last).float()
+
+    return Stream(stage, check, -(-_piece_length(device) // shape.hop))
+
+
+def _piece_length(device: torch.device) -> int:
+    return _PIECE if device.type == "cpu" else 16 * _PIECE
+
+
+def _described(value: object) -> str:
+    return f"{value.dtype} {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"

@@ -1,0 +1,27 @@
+# AcademiCodec's SoundStream_24k_240d, with its losses, initialisation and optimizer
+model:
+  class_path: lit_tasks.Codec
+  init_args:
+    sample_rate: 24000
+    ratios: [6, 5, 4, 2]
+    bandwidths: [1, 2, 4, 8, 12]
+    losses: soundstream
+    init: pytorch
+    log_mel: false
+    balancer: false
+    commit_weight: 1000.0
+    discriminator_start: 500
+    lr: 0.0003
+    betas: [0.5, 0.9]
+    lr_decay: 0.999
+    ramp_steps: 0
+    ema_decay: null
+data:
+  class_path: datamodules.AudioFolderDataModule
+  init_args:
+    sampling: file
+    segment_seconds: 1.0
+    mix_probability: 0.3
+    batch_size: 16
+trainer:
+  max_epochs: 300
