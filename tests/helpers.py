@@ -90,6 +90,22 @@ def fitted(task, data, epochs=1, **options):
     return task.eval()
 
 
+class SyncIsAnError(lightning.Callback):
+    """Makes waiting for a CUDA device raise, in the training batches with these numbers."""
+
+    def __init__(self, *batches):
+        self.batches = batches
+
+    def on_train_batch_start(self, trainer, task, batch, batch_idx):
+        if batch_idx in self.batches:
+            torch.cuda.set_sync_debug_mode("error")
+
+    def on_train_batch_end(self, *_):
+        torch.cuda.set_sync_debug_mode("default")
+
+    on_exception = on_train_batch_end
+
+
 def classifier(**options):
     lightning.seed_everything(0, verbose=False)
     return lit_tasks.ImageClassifier(**TINY | options)

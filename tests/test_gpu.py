@@ -1,14 +1,12 @@
 """Run with `pytest -m gpu`. These use the Python interface, with random weights."""
 
-import lightning
 import pytest
-import torch
 
 import lit_tasks
 from callbacks import ImagePredictionWriter, RunCheckpoints, RunReport
 from datamodules import ImageFolderDataModule, ImageTableDataModule
 from lit_tasks import UserError
-from tests.helpers import classifier, differing, fitted, metrics, regressor, rows_of, trainer
+from tests.helpers import SyncIsAnError, classifier, differing, fitted, metrics, regressor, rows_of, trainer
 
 pytestmark = pytest.mark.gpu
 CUDA = {"accelerator": "cuda", "devices": 1}
@@ -33,22 +31,13 @@ def test_both_tasks_learn_and_reopen_on_the_cpu(colours, levels, kind, mode, pre
 @pytest.mark.parametrize("kind", ["classify", "regress"])
 @pytest.mark.parametrize("mode", ["finetune", "lora"])
 def test_a_training_step_never_waits_for_the_device(colours, levels, kind, mode):
-    class Strict(lightning.Callback):
-        def on_train_batch_start(self, trainer, task, batch, batch_idx):
-            if batch_idx in (1, 2, 3):  # not the first, which builds caches, nor the last, which solves the probe
-                torch.cuda.set_sync_debug_mode("error")
-
-        def on_train_batch_end(self, *_):
-            torch.cuda.set_sync_debug_mode("default")
-
-        on_exception = on_train_batch_end
-
     if kind == "classify":
         task = classifier(mode=mode, ema_decay=0.9, mixup=0.2, cutmix=1.0, balance_classes=True, label_smoothing=0.1)
         data = ImageFolderDataModule(colours, batch_size=4)
     else:
         task, data = regressor(mode=mode, log_targets=True), ImageTableDataModule(levels, batch_size=4)
-    assert len(fitted(task, data, 2, **CUDA, precision="bf16-mixed", callbacks=[Strict()]).history) == 2
+    # Not the first batch, which builds caches, nor the last, which solves the probe.
+    assert len(fitted(task, data, 2, **CUDA, precision="bf16-mixed", callbacks=[SyncIsAnError(1, 2, 3)]).history) == 2
 
 
 @pytest.mark.parametrize("steps", [2, 7])

@@ -89,10 +89,10 @@ class _PeriodMember(_Member):
     def __init__(self, period: int, width: int) -> None:
         convs = [nn.Conv2d(width if at else 1, width, (5, 1), (3 if at < 4 else 1, 1), (2, 0)) for at in range(5)]
         super().__init__(convs, nn.Conv2d(width, 1, (3, 1), padding=(1, 0)))
-        self._period = period
+        self.period = period
 
     def forward(self, audio: Tensor) -> Verdict:
-        folded = F.pad(audio, (0, -audio.shape[-1] % self._period), "reflect").view(len(audio), -1, self._period, 1)
+        folded = F.pad(audio, (0, -audio.shape[-1] % self.period), "reflect").view(len(audio), -1, self.period, 1)
         return self.judge(folded.permute(0, 3, 1, 2), logits_are_features=True)
 
 

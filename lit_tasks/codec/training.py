@@ -97,8 +97,9 @@ class Codec(CodecTask):
             sample = progress(itertools.islice(batches, count), "Starting the codebooks", count, "batch")
             latents = [self.generator.encoder(batch).transpose(0, 1).flatten(1) for batch in sample]
             quantizer.start(torch.cat(latents, 1)[None], random)
+        batches_a_step = int(min(trainer.accumulate_grad_batches, trainer.num_training_batches))
         for codebook in quantizer.codebooks if self.global_step == 0 else unstarted:
-            codebook.assume_even_use(frames * trainer.world_size * trainer.accumulate_grad_batches)
+            codebook.assume_even_use(frames * trainer.world_size * batches_a_step)
         copy_from_first_rank(quantizer.state_dict().values())
 
     def _first_batches(self, random: torch.Generator) -> Iterator[Tensor]:

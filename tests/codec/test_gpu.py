@@ -1,0 +1,56 @@
+"""Run with `pytest -m gpu`."""
+
+import pytest
+import torch
+
+import lit_tasks
+from callbacks import RunCheckpoints
+from datamodules import AudioFolderDataModule
+from tests.codec.parts import SMALL_DATA, started, tiny
+from tests.helpers import AUDIO, SyncIsAnError, differing, fitted, metrics, trainer
+
+pytestmark = pytest.mark.gpu
+CUDA = {"accelerator": "cuda", "devices": 1}
+
+
+def data(**options):
+    return AudioFolderDataModule(**SMALL_DATA | {"num_workers": 0} | options)
+
+
+@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
+def test_a_codec_learns_and_reopens_on_the_cpu(precision):
+    options = {"precision": precision, "gradient_clip_val": 10, "callbacks": [RunCheckpoints()]}
+    fitted(tiny(lr=0.003, discriminator_start=80), data(epoch_size=200), **CUDA, **options)
+    scores = metrics(".")
+    assert (
+        scores["val/mel_distance"] < 0.6 * scores["baseline/mel_distance"] and scores["train/discriminator_loss"] < 2.1
+    )
+    on_cpu = trainer().validate(lit_tasks.load("checkpoints/best.ckpt"), data(), verbose=False)[0]
+    assert on_cpu["val/mel_distance"] == pytest.approx(scores["val/mel_distance"], abs=0.05)
+
+
+@pytest.mark.parametrize("options", [{}, {"code_size": 4, "quantizer_dropout": 0.5, "losses": "soundstream"}])
+def test_a_training_step_never_waits_for_the_device(options):
+    codec = fitted(
+        tiny(**options), data(epoch_size=20), **CUDA, precision="16-mixed", callbacks=[SyncIsAnError(5, 6, 7)]
+    )
+    assert "train/discriminator_loss" in codec.history[0]
+
+
+def test_a_cuda_checkpoint_resumes_on_either_device():
+    loop = trainer(max_steps=3, **CUDA)
+    loop.fit(tiny(), data())
+    loop.save_checkpoint("stopped.ckpt", weights_only=False)
+    ends = [tiny(), tiny()]
+    for codec, device in zip(ends, (CUDA, {}), strict=True):
+        trainer(max_steps=5, **device).fit(codec, data(), ckpt_path="stopped.ckpt")
+    assert differing(ends[0].discriminators.state_dict(), tiny().discriminators.state_dict())
+    torch.testing.assert_close(*(list(codec.parameters()) for codec in ends), atol=2e-3, rtol=0)
+
+
+def test_a_stream_made_on_cuda_is_decoded_on_the_cpu():
+    codec, audio = started(), torch.randn(1, 1, 8000) / 4
+    codes = codec.encode(audio)
+    assert (codec.cuda().encode(audio.cuda()).cpu() == codes).float().mean() > 0.98
+    codec.encode_files(AUDIO / "plain_16k.wav", "speech.ltc")
+    assert codec.cpu().decode_files("speech.ltc", "speech.wav")[0].stat().st_size > 64_000
