@@ -6,6 +6,7 @@ import warnings
 
 import soxr
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 from torchmetrics.functional import audio as measures
 
@@ -28,7 +29,7 @@ class Scorer:
 
     def __init__(self, rate: int, pesq: bool) -> None:
         self._rate, self._pesq = rate, pesq
-        self._mel = Mel(rate, 1024, 1024, 80)
+        self._mel, self._threads = Mel(rate, 1024, 1024, 80), ThreadpoolController()
 
     def __call__(self, audio: Tensor, reconstruction: Tensor) -> dict[str, float]:
         """Both have the shape [T]."""
@@ -38,9 +39,12 @@ class Scorer:
             if audio.std(correction=0) <= _SILENCE:
                 return scores
             scores["si_snr"] = measures.scale_invariant_signal_noise_ratio(reconstruction, audio).item()
-        if len(audio) >= _SHORTEST_SECONDS * self._rate:
-            scores |= self._stoi(audio, reconstruction) | (self._quality(audio, reconstruction) if self._pesq else {})
-        return scores
+        if len(audio) < _SHORTEST_SECONDS * self._rate:
+            return scores
+        # NumPy's threads would go on spinning after STOI's small products, on the cores that torch needs.
+        with self._threads.limit(limits=1, user_api="blas"):
+            scores |= self._stoi(audio, reconstruction)
+        return scores | (self._quality(audio, reconstruction) if self._pesq else {})
 
     def _stoi(self, audio: Tensor, reconstruction: Tensor) -> dict[str, float]:
         # Where too little is left once the pauses are dropped, pystoi warns and answers 1e-5.

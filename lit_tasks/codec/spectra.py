@@ -9,6 +9,8 @@ import torchaudio.functional
 from torch import Tensor, nn
 
 _LOG_MEL_BANDS = {64: 10, 128: 20, 256: 40, 512: 80, 1024: 80, 2048: 160}
+# With a lower floor, the pauses take up as much of the model as the sounds do.
+_QUIET = 1e-5
 
 
 class Mel(nn.Module):
@@ -66,8 +68,8 @@ class LogMelLoss(nn.Module):
 
     def __init__(self, rate: int, windows: list[int]) -> None:
         super().__init__()
-        self.mels = nn.ModuleList(Mel(rate, window, window, _LOG_MEL_BANDS[window]) for window in windows)
+        self.mels = nn.ModuleList(Mel(rate, window, window, _LOG_MEL_BANDS[window], slaney=True) for window in windows)
 
     def forward(self, audio: Tensor, reconstruction: Tensor) -> Tensor:
-        distances = [F.l1_loss((mel(reconstruction) + 1e-7).log(), (mel(audio) + 1e-7).log()) for mel in self.mels]
+        distances = [F.l1_loss((mel(reconstruction) + _QUIET).log(), (mel(audio) + _QUIET).log()) for mel in self.mels]
         return torch.stack(distances).mean()

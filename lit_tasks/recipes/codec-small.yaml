@@ -13,7 +13,7 @@ model:
     periods: [2, 3, 5]
     scales: 1
     discriminator_start: 2001  # resume with a higher --trainer.max_steps for the adversarial phase
-    lr: 0.002
+    lr: 0.0015
     ramp_steps: 20
 data:
   class_path: datamodules.AudioFolderDataModule

@@ -9,6 +9,7 @@ model:
     init: pytorch
     log_mel: false
     balancer: false
+    waveform_weight: 100.0
     commit_weight: 1000.0
     discriminator_start: 500
     lr: 0.0003
