@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := $(VENV)/.installed
+DEMOS := classify regress codec
 
 .PHONY: install demo lint test test-real test-gpu
 
@@ -13,10 +14,9 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 demo: $(INSTALLED)
-	$(BIN)/lit-tasks fit --config classify-demo
-	$(BIN)/lit-tasks fit --config regress-demo
+	for demo in $(DEMOS); do $(BIN)/lit-tasks fit --config $$demo-demo || exit; done
 	@echo "The reports are:"
-	@for demo in classify regress; do ls -d "$(CURDIR)"/runs/$$demo-demo-*/report.html | tail -n 1; done
+	@for demo in $(DEMOS); do ls -d "$(CURDIR)"/runs/$$demo-demo-*/report.html | tail -n 1; done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -44,6 +45,12 @@ def run(capsys):
         return SimpleNamespace(out=out, err=err)
 
     return command
+
+
+@pytest.fixture
+def real_data():
+    assert "LIT_TASKS_DATA" in os.environ, "set LIT_TASKS_DATA to the folder that docs/development.md describes"
+    return Path(os.environ["LIT_TASKS_DATA"])
 
 
 @pytest.fixture(scope="session")

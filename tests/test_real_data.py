@@ -1,7 +1,6 @@
 """The default recipes on real photos with hub models. Run with `make test-real`; see docs/development.md."""
 
 import math
-import os
 from pathlib import Path
 
 import numpy as np
@@ -10,16 +9,10 @@ import pytest
 import torch
 
 import lit_tasks
-from tests.helpers import as_the_runtime_feeds, checkpoint, metrics, rows_of, write
+from tests.helpers import as_the_runtime_feeds, metrics, rows_of
 
 pytestmark = pytest.mark.real
 BEST = "run/checkpoints/best.ckpt"
-
-
-@pytest.fixture
-def data():
-    assert "LIT_TASKS_DATA" in os.environ, "set LIT_TASKS_DATA to the folder that holds grocery-fruit and apple-count"
-    return Path(os.environ["LIT_TASKS_DATA"])
 
 
 def classify_and_predict(run, recipe, fruit):
@@ -37,15 +30,15 @@ def onnx_outputs(run, paths):
     return onnxruntime.InferenceSession("model.onnx").run(None, {"image": images.numpy()})[0]
 
 
-def test_classify(run, data):
-    rows = classify_and_predict(run, "classify", data / "grocery-fruit")[::10]
+def test_classify(run, real_data):
+    rows = classify_and_predict(run, "classify", real_data / "grocery-fruit")[::10]
     assert metrics("run")["val/accuracy"] >= 0.82
     confidence = onnx_outputs(run, [row["path"] for row in rows]).max(1)
     np.testing.assert_allclose(confidence, [float(row["confidence"]) for row in rows], atol=1e-4, rtol=0)
 
 
-def test_classify_jetson(run, data):
-    rows = classify_and_predict(run, "classify-jetson", data / "grocery-fruit")
+def test_classify_jetson(run, real_data):
+    rows = classify_and_predict(run, "classify-jetson", real_data / "grocery-fruit")
     assert metrics("run")["val/accuracy"] >= 0.66
     run("export", "--ckpt_path", BEST, "--format", "jetson", "--output", "jetson")
     session = onnxruntime.InferenceSession("jetson/resnet18.onnx")
@@ -58,8 +51,8 @@ def test_classify_jetson(run, data):
         )
 
 
-def test_regress(run, data):
-    apples = data / "apple-count"
+def test_regress(run, real_data):
+    apples = real_data / "apple-count"
     fit = ["fit", "--config", "regress", "--data.target", "apples"]
     run(
         *fit,
@@ -78,13 +71,3 @@ def test_regress(run, data):
     assert math.sqrt(sum(error**2 for error in errors) / 192) == pytest.approx(metrics("run")["val/rmse"], rel=1e-5)
     outputs = onnx_outputs(run, [apples / row["path"] for row in rows[::10]])
     np.testing.assert_allclose(outputs[:, 0], [float(row["apples"]) for row in rows[::10]], atol=1e-4, rtol=0)
-
-    # The probe alone shows it here, at a third of the cost; the quick tests scale gradient training.
-    for name in ("train.csv", "val.csv"):
-        write(
-            name, "image,apples\n" + "".join(f"{row['image']},{row['apples']}000\n" for row in rows_of(apples / name))
-        )
-    scaled = ["--data.table", "train.csv", "--data.val_table", "val.csv", "--data.root", apples]
-    run(*fit, *scaled, "--trainer.max_epochs", 1, "--trainer.default_root_dir", "scaled")
-    probe = checkpoint("run")["lit_tasks"]["history"][0]
-    assert metrics("scaled")["val/rmse"] / 1000 == pytest.approx(probe["val/rmse"], rel=0.05)

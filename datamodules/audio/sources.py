@@ -4,6 +4,7 @@ import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from unicodedata import normalize
 
 from datamodules.findings import Findings
 from lit_tasks.errors import UserError
@@ -40,7 +41,7 @@ def recordings_at(source: Path, option: str, findings: Findings) -> list[Named]:
 
 def _listed(source: Path, findings: Findings) -> Iterable[Named]:
     for number, line in enumerate(read_text(source, "file list", _LIST_MEGABYTES).split("\n"), 1):
-        if not (line := line.strip()):
+        if not (line := line.strip()).strip(',;|\t "'):
             continue
         # A whole line is a path; else the first of its fields that is one, as in `path|text` or Kaldi's `id path`.
         fields = [line, *re.split(r"[|\t]", line), *re.split(r"[,;]", line), line.split(None, 1)[-1]]
@@ -51,12 +52,16 @@ def _listed(source: Path, findings: Findings) -> Iterable[Named]:
             yield path, f"{readable_name(path.name)} ({where})"
         elif names and not line.startswith("#"):
             findings.fault(f"{where}: {min(names, key=len)} does not exist")
+        elif number == 1 and re.search(r"(?i)path|file|audio|wav", line) and not re.search(r"[/\\.]", line):
+            findings.note(f"{where} is taken as a header.")
         elif not line.startswith("#"):
             findings.fault(f"{where}: {line[:80]!r} names no audio file")
 
 
 def _existing(folder: Path, name: str) -> Path | None:
-    for spelling in (name, name.replace("\\", "/")):
+    # Windows writes other separators, and macOS may split an accent from its letter.
+    portable = name.replace("\\", "/")
+    for spelling in dict.fromkeys([name, portable, *(normalize(form, portable) for form in ("NFC", "NFD"))]):
         try:
             if (path := folder / Path(spelling).expanduser()).is_file():
                 return path

@@ -120,3 +120,11 @@ def make_discriminators(panel: Panel) -> nn.ModuleDict:
         "mpd": [_PeriodMember(period, width) for period in panel.periods],
     }
     return nn.ModuleDict({name: nn.ModuleList(members) for name, members in families.items() if members})
+
+
+@torch.no_grad()
+def set_unit_gains(families: nn.Module) -> None:
+    """Let the signal keep its size through the layers. PyTorch's start leaves a sixth of its power after each."""
+    for name, parameter in families.named_parameters():
+        # A little bias remains, so that the features of silence have a size to measure distances by.
+        parameter.mul_(0.1 if name.endswith("bias") else 1 if name.endswith("weight_v") else math.sqrt(6))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lit_tasks.codec import jobs
 from lit_tasks.codec.architecture import Architecture
-from lit_tasks.codec.discriminators import Panel, make_discriminators
+from lit_tasks.codec.discriminators import Panel, make_discriminators, set_unit_gains
 from lit_tasks.codec.generator import Generator
 from lit_tasks.codec.objective import Objective
 from lit_tasks.codec.options import Options
@@ -58,8 +58,8 @@ class CodecTask(Task):
         log_mel: bool = True,
         reconstruction_weight: float = 1.0,
         waveform_weight: float = 20.0,
-        adversarial_weight: float = 1.0,
-        feature_weight: float = 1.0,
+        adversarial_weight: float = 0.1,
+        feature_weight: float = 0.3,
         commit_weight: float = 0.03,
         balancer: bool = True,
         discriminator_start: int = 5000,
@@ -153,6 +153,7 @@ class CodecTask(Task):
         self.objective = Objective(shape.sample_rate, self.options)
         if self.options.init == "gain":
             self.generator.set_unit_gains()
+            set_unit_gains(self.discriminators)
         self.to(self.device).train(self.training)
 
     def built(self) -> Generator:

@@ -13,6 +13,8 @@ model:
     periods: [2, 3, 5]
     scales: 1
     discriminator_start: 2001  # resume with a higher --trainer.max_steps for the adversarial phase
+    adversarial_weight: 0.05
+    feature_weight: 0.15
     lr: 0.0015
     ramp_steps: 20
 data:

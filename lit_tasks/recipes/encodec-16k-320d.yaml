@@ -10,6 +10,8 @@ model:
     log_mel: false
     balancer: false
     waveform_weight: 100.0
+    adversarial_weight: 1.0
+    feature_weight: 1.0
     commit_weight: 1000.0
     discriminator_start: 500
     lr: 0.0003

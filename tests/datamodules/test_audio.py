@@ -88,6 +88,12 @@ def test_file_lists_as_people_save_them(form, encoding):
     assert data.findings.skipped == [f"files.txt, line {len(lines)}: gone.wav does not exist"]
 
 
+def test_a_header_an_empty_row_and_a_split_accent_are_no_faults():
+    steady("caf\u00e9.wav", 0.1, 1)
+    data = ready(write("files.csv", "speaker,path\n,\n7,cafe\u0301.wav\n"), skip_bad=False)
+    assert "files.csv, line 1 is taken as a header." in data.findings.notes
+
+
 @settings(max_examples=60, deadline=None, derandomize=True)
 @given(LENGTHS, st.floats(0.01, 0.5))
 def test_a_split_parts_the_audio_without_loss_or_overlap(lengths, fraction):
