@@ -1,13 +1,12 @@
 """The error for whatever the user can mend, and helpers that word it."""
 
-import difflib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from schedule_model.errors import UserError, first_line, listed, suggestion
 
-class UserError(ValueError):
-    """A fault in the user's data, options or machine. The command line prints it without a traceback."""
+__all__ = ["UserError", "check_choice", "check_range", "first_line", "install_hint", "listed", "suggestion"]
 
 
 class UnreadableFile(UserError):
@@ -21,21 +20,6 @@ class UnreadableFile(UserError):
 
 def install_hint(package: str, extra: str) -> str:
     return f"run `pip install {package}` (the '{extra}' extra of lit-tasks)"
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """Return " Did you mean ...?" if one of the known words is close, else nothing."""
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean '{close[0]}'?" if close else ""
-
-
-def listed(names: Iterable[Any], most: int = 12) -> str:
-    words = [repr(name) for name in names]
-    return ", ".join(words[:most]) + (f" and {len(words) - most} more" if len(words) > most else "")
-
-
-def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def check_choice(option: str, value: Any, choices: Sequence[Any]) -> None:
