@@ -1,0 +1,1 @@
+"""Everything that imports torch: profiling layers, and running plans through `torch.distributed.pipelining`."""

@@ -1,0 +1,123 @@
+"""A model as a chain of layers, and how it is to run."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from schedule_model.checks import MOST_LAYERS, choice, count
+from schedule_model.errors import UserError
+from schedule_model.running.private import is_view
+
+Tensors = tuple[Tensor, ...]
+PRECISIONS = ("32-true", "bf16-mixed", "bf16-true")
+
+
+class LayeredModel:
+    """Layers that run one after another, with one microbatch to try them on.
+
+    Args:
+        layers: Modules in a list or an `nn.Sequential`, or by name in a dict. Each takes what the one before it
+            returns: a tensor, or a tuple of tensors. `split_layers` makes them from most models.
+        inputs: A microbatch for the first layer.
+        target: What goes with it.
+        loss: Takes the last layer's output and the target, and returns the microbatch's mean loss.
+    """
+
+    def __init__(
+        self,
+        layers: Mapping[str, nn.Module] | Iterable[nn.Module],
+        inputs: Tensor | Sequence[Tensor],
+        target: Tensor,
+        loss: Callable[[Any, Tensor], Tensor],
+    ) -> None:
+        if isinstance(layers, nn.Module) and not isinstance(layers, nn.Sequential | nn.ModuleList | nn.ModuleDict):
+            raise UserError("layers is one module. Give its layers in order, or use split_layers(model, inputs).")
+        if isinstance(layers, Mapping | nn.ModuleDict):
+            self.layers = {str(name): layer for name, layer in layers.items()}
+        else:
+            self.layers = {f"{place}:{type(layer).__name__}": layer for place, layer in enumerate(layers)}
+        count("The number of layers", len(self.layers), MOST_LAYERS)
+        for name, layer in self.layers.items():
+            if not isinstance(layer, nn.Module):
+                raise UserError(f"The layer '{name}' is not an nn.Module.")
+        self.inputs = as_tensors(inputs, "inputs")
+        self.target = as_tensors([target], "target")[0]
+        self.loss = loss
+
+
+# Takes the micro-batch size. Other processes call it too, so it must be importable.
+Builder = Callable[[int], LayeredModel]
+
+
+def build_model(build: Builder, micro_batch_size: int) -> LayeredModel:
+    """Build the same weights and data on every rank, and leave the caller's random state alone."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        model = build(micro_batch_size)
+    if not isinstance(model, LayeredModel):
+        raise UserError(f"The model's function returned a {type(model).__name__}; it must return a LayeredModel.")
+    return model
+
+
+def as_tensors(value: Any, name: str) -> Tensors:
+    values = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if not values or not all(isinstance(part, Tensor) for part in values):
+        kinds = ", ".join(type(part).__name__ for part in values)
+        raise UserError(f"{name} must be tensors, which a pipeline can send, and not: {kinds}.")
+    return values
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and how each rank computes. `threads` is for each rank."""
+
+    device: str
+    threads: int
+    precision: str
+
+    @classmethod
+    def checked(cls, device: str | None, threads: int | None, precision: str, ranks: int) -> "Setting":
+        kind = choice("device", device or ("cuda" if torch.cuda.is_available() else "cpu"), ("cpu", "cuda"))
+        if kind == "cuda" and not torch.cuda.is_available():
+            raise UserError("device is 'cuda', but torch sees no CUDA device on this machine.")
+        threads = max(1, cores() // ranks) if threads is None else count("threads", threads, 1024)
+        return cls(kind, threads, choice("precision", precision, PRECISIONS))
+
+    def place(self, value: Any, device: torch.device) -> Any:
+        """Move a module or a tensor to the device, in this precision."""
+        floating = isinstance(value, nn.Module) or value.is_floating_point()
+        return value.to(device, torch.bfloat16) if floating and self.precision == "bf16-true" else value.to(device)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device, torch.bfloat16, enabled=self.precision == "bf16-mixed")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Chunk(nn.Module):
+    """Consecutive layers as one pipeline stage."""
+
+    def __init__(self, layers: Iterable[nn.Module], setting: Setting, recompute: bool = False) -> None:
+        super().__init__()
+        self.layers, self.setting, self.recompute = nn.ModuleList(layers), setting, recompute
+
+    def forward(self, *values: Tensor) -> Tensor | Tensors:
+        # What arrives from another rank is a leaf, which autograd forbids to change in place.
+        if getattr(self.layers[0], "inplace", False):
+            values = tuple(value.clone() for value in values)
+        with self.setting.autocast():
+            for layer in self.layers:
+                checkpointed = self.recompute and not getattr(layer, "inplace", False)
+                output = checkpoint(layer, *values, use_reentrant=False) if checkpointed else layer(*values)
+                values = as_tensors(output, "Each layer's outputs")
+        # Transfers need contiguous memory, and the split backward cannot detach a view.
+        values = tuple(value.clone(memory_format=torch.contiguous_format) if is_view(value) else value.contiguous() for value in values)
+        return values[0] if len(values) == 1 else values

@@ -1,0 +1,54 @@
+"""Every private name of torch that this package uses. `tests/schedule_model/test_running.py` fails if one moves."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage
+from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
+from torch.distributed.pipelining.schedules import _PipelineScheduleRuntime
+from torch.utils._pytree import tree_leaves, tree_map
+
+from schedule_model.schedule import Schedule
+
+__all__ = [
+    "is_view",
+    "next_node_number",
+    "node_number",
+    "own_tensors",
+    "runtime_for",
+    "stage_backward_input",
+    "stage_backward_weight",
+    "tree_leaves",
+    "tree_map",
+]
+
+
+def runtime_for(schedule: Schedule, stages: Sequence[PipelineStage], loss: Callable[..., Tensor]) -> Any:
+    """Return PyTorch's runtime for this rank's stages, loaded with the order."""
+    runtime = _PipelineScheduleRuntime(list(stages), schedule.microbatches, loss_fn=loss)
+    with tempfile.TemporaryDirectory() as folder:
+        schedule.save(path := Path(folder) / "schedule.csv")
+        runtime._load_csv(str(path))
+    return runtime
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which they are made."""
+    return int(torch.autograd._get_sequence_nr())
+
+
+def node_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def own_tensors(module: nn.Module) -> list[dict[str, Any]]:
+    """Return the tables in which a module looks up its own parameters and buffers."""
+    return [module._parameters, module._buffers]
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()

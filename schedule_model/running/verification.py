@@ -1,0 +1,194 @@
+"""Run plans for real, and set what was measured beside what was predicted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from schedule_model.atomic import PathLike
+from schedule_model.checks import count
+from schedule_model.costs.measured import Profile
+from schedule_model.errors import UserError, listed
+from schedule_model.pictures import inline, save
+from schedule_model.planning.plans import Plan
+from schedule_model.result import Result
+from schedule_model.running.launch import gathered, run_ranks
+from schedule_model.running.layered import Builder, LayeredModel, Setting, build_model
+from schedule_model.running.pipeline import Pipeline, aligned, optimizer_for, trainable
+from schedule_model.schedule import FORWARD
+
+_TIMES = ("forward", "backward", "backward_input", "backward_weight")
+
+
+@dataclass(frozen=True, eq=False)
+class Verification:
+    """
+    Attributes:
+        steps_ms: Every measured step.
+        measured: The timeline of the median step, on the first replica.
+        replayed_ms: The prediction again, from the action times of this run. If it is right and the plan's is not,
+            the profile is out of date, or the machine was busy.
+        peak_bytes: Each rank's measured peak, on CUDA.
+        loss, gradient_norm: Of the last step, to compare with one process.
+    """
+
+    plan: Plan
+    steps_ms: list[float]
+    measured: Result
+    replayed_ms: float
+    peak_bytes: list[int] | None
+    loss: float
+    gradient_norm: float
+
+    @property
+    def measured_ms(self) -> float:
+        return float(np.median(self.steps_ms))
+
+    @property
+    def error(self) -> float:
+        """How far the prediction is above the measurement, as a share of that."""
+        return self.plan.step_ms / self.measured_ms - 1
+
+    def timelines(self, prefix: str = "") -> dict[str, Result]:
+        name = prefix + self.plan.layout.schedule
+        return {f"{name}, predicted": self.plan.result, f"{name}, measured": self.measured}
+
+    def save(self, path: PathLike) -> None:
+        save(path, self.timelines())
+
+    def _repr_html_(self) -> str:
+        return inline(self.timelines())
+
+
+def verify(
+    plans: Plan | Sequence[Plan], build: Builder, *, steps: int = 10, device: str | None = None
+) -> list[Verification]:
+    """Run each plan through `torch.distributed.pipelining`, with AdamW, as its profile was taken.
+
+    Several plans take turns step by step, so that a change in the machine's pace touches all alike.
+
+    Args:
+        build: The function that was profiled.
+        steps: How many to measure, after two of warm-up.
+        device: By default the profile's.
+    """
+    plans = [plans] if isinstance(plans, Plan) else list(plans)
+    count("The number of plans", len(plans), 32)
+    runs = [_checked_run(plan) for plan in plans]
+    devices = plans[0].layout.devices
+    if any(plan.layout.devices != devices or run != runs[0] for plan, run in zip(plans, runs, strict=True)):
+        raise UserError("Plans that are verified together need the same devices and precision. Verify them apart.")
+    run = runs[0]
+    setting = Setting.checked(device or run.get("device"), run.get("threads"), run.get("precision", "32-true"), devices)
+    return run_ranks(partial(_run, plans, build, setting, count("steps", steps, 1000)), devices, setting)
+
+
+def _checked_run(plan: Plan) -> dict[str, Any]:
+    if not isinstance(plan.costs, Profile) or plan.costs.has_ends:
+        raise UserError(
+            "This plan comes from a shape or a MindSpeed profile, and has no layers to run. "
+            "Measure the model with `lightning schedule profile`, and plan from that."
+        )
+    schedule = plan.schedule
+    losses = schedule.microbatch[(schedule.chunk == schedule.chunks - 1) & (schedule.kind == FORWARD)]
+    if (np.diff(losses) < 0).any():
+        raise UserError("PyTorch finds losses by their position, so the last chunk's forwards must run in ascending order.")
+    return plan.costs.run
+
+
+def _run(plans: list[Plan], build: Builder, setting: Setting, steps: int, device: torch.device) -> list[Verification]:
+    # Plans take turns on one copy of the model, so that verifying many costs no more memory than one.
+    models = {size: build_model(build, size) for size in sorted({plan.layout.micro_batch_size for plan in plans})}
+    trials = [_Trial(plan, models[plan.layout.micro_batch_size], setting, device, len(plans) == 1) for plan in plans]
+    for _ in range(1 + steps):
+        for trial in trials:
+            trial.step()
+    return [trial.outcome() for trial in trials]
+
+
+class _Trial:
+    def __init__(self, plan: Plan, model: LayeredModel, setting: Setting, device: torch.device, alone: bool) -> None:
+        if list(model.layers) != plan.costs.layer_names:
+            raise UserError(
+                f"The model's layers ({listed(model.layers, 4)}) are not the plan's ({listed(plan.costs.layer_names, 4)})."
+            )
+        self.plan, self.device, self.alone = plan, device, alone
+        layout = plan.layout
+        grid = np.arange(layout.devices).reshape(layout.data_parallel, layout.ranks)
+        own, _ = dist.new_subgroups_by_enumeration(grid.tolist())
+        self.replicas = dist.new_subgroups_by_enumeration(grid.T.tolist())[0] if layout.data_parallel > 1 else None
+        self.pipeline = Pipeline(model, plan.chunk_layers, plan.schedule, setting, device, own, layout.recompute == "full")
+        self.weights = trainable(self.pipeline.chunks)
+        self.optimizer = optimizer_for(self.weights)
+        self.records: list[tuple[float, Any]] = []
+        self.peak, self.squared_norm = 0, 0.0
+        self.pipeline.warm_up()
+        self._leave_device()
+
+    def step(self) -> None:
+        pipeline, clock = self.pipeline, self.pipeline.clock
+        self._move(self.device)
+        if clock.cuda:
+            torch.cuda.reset_peak_memory_stats()
+        pipeline.start_together()
+        pipeline.step()
+        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        if self.replicas is not None:
+            for work in [dist.all_reduce(gradient, group=self.replicas, async_op=True) for gradient in gradients]:
+                work.wait()
+            for gradient in gradients:
+                gradient /= self.plan.layout.data_parallel
+        clock.mark()
+        dist.barrier()
+        clock.mark()
+        if self.optimizer:
+            self.optimizer.step()
+        clock.mark()
+        self.records.append((clock.origin, clock.read()))
+        self.peak = torch.cuda.max_memory_allocated() if clock.cuda else 0
+        self.squared_norm = sum(float(gradient.float().norm()) ** 2 for gradient in gradients)
+        self._leave_device()
+
+    def _leave_device(self) -> None:
+        self.pipeline.chunks.zero_grad()
+        self._move(torch.device("cpu"))
+
+    def _move(self, device: torch.device) -> None:
+        if self.alone or self.device.type == "cpu":
+            return
+        self.pipeline.chunks.to(device)
+        for state in self.optimizer.state.values() if self.optimizer else ():
+            state.update({name: value.to(device) for name, value in state.items() if name != "step"})
+
+    def outcome(self) -> Verification:
+        plan, ranks = self.plan, self.plan.layout.ranks
+        steps = [aligned(*zip(*step, strict=True)) for step in zip(*gathered(self.records[1:]), strict=True)]
+        lengths = [float(max(own[-1] for own in step) - min(own[0] for own in step)) for step in steps]
+        timelines = [self._timeline(step[:ranks]) for step in steps]
+
+        schedule, cells = plan.schedule, 4 * plan.schedule.chunks
+        totals = np.median([np.bincount(schedule.cell, timeline.duration, cells) for timeline in timelines], axis=0)
+        means = (totals / np.maximum(np.bincount(schedule.cell, minlength=cells), 1)).reshape(4, -1)
+        replayed = plan.simulate(**dict(zip(_TIMES, means, strict=True)), recompute=0.0).step_time
+
+        losses = [float(loss.detach()) for loss in self.pipeline.losses]
+        peaks, norms, losses_by_rank = zip(*gathered((self.peak, self.squared_norm, losses))[:ranks], strict=True)
+        return Verification(
+            plan,
+            lengths,
+            timelines[np.argsort(lengths)[len(lengths) // 2]],
+            replayed,
+            list(peaks) if self.device.type == "cuda" else None,
+            float(np.mean(max(losses_by_rank, key=len))),
+            float(np.sqrt(sum(norms))),
+        )
+
+    def _timeline(self, marks: list[Any]) -> Result:
+        start, end = np.concatenate([own[:-3] for own in marks]).reshape(-1, 2).T
+        ended, reduced, met, updated = np.array([own[-4:] for own in marks]).T
+        timeline = {"start": start - start.min(), "duration": end - start}
+        return replace(self.plan.result, **timeline, grad_reduce=reduced - ended, optimizer=updated - met)
