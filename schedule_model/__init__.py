@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from schedule_model.orders import SCHEDULES, make_schedule
     from schedule_model.planning.layout import Layout
     from schedule_model.planning.plans import Plan, estimate
+    from schedule_model.planning.ranking import Ranking
     from schedule_model.planning.search import plan
     from schedule_model.result import Result
     from schedule_model.running.layered import LayeredModel
@@ -38,6 +39,7 @@ __all__ = [
     "Noise",
     "Plan",
     "Profile",
+    "Ranking",
     "Result",
     "Schedule",
     "ShapeCosts",
@@ -64,6 +66,7 @@ _HOMES = {
     "Noise": "noise",
     "Plan": "planning.plans",
     "Profile": "costs.measured",
+    "Ranking": "planning.ranking",
     "Result": "result",
     "Schedule": "schedule",
     "ShapeCosts": "costs.analytic",

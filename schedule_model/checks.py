@@ -67,7 +67,9 @@ def amounts(name: str, values: Any, shape: tuple[int, ...], each: str) -> Floats
 
 def choice(name: str, value: Any, known: Collection[str]) -> str:
     if not isinstance(value, str) or value not in known:
-        raise UserError(f"{name} is {reprlib.repr(value)}; choose one of {listed(known)}.{suggestion(str(value), known)}")
+        raise UserError(
+            f"{name} is {reprlib.repr(value)}; choose one of {listed(known)}.{suggestion(str(value), known)}"
+        )
     return value
 
 
@@ -101,7 +103,9 @@ class Fields:
             found = self.values.get("format")
             raise UserError(f"{self.source} is not a {name} file: its 'format' is {reprlib.repr(found)}.")
         if self.count("version", 10**6) > version:
-            raise UserError(f"{self.source} has version {self['version']}, and this reads {version}. Upgrade lit-tasks.")
+            raise UserError(
+                f"{self.source} has version {self['version']}, and this reads {version}. Upgrade lit-tasks."
+            )
 
     def refuse_unknown(self, known: Collection[str]) -> None:
         for key in self.values:

@@ -96,7 +96,9 @@ def looped(name: str, local: int, sizes: list[int], warm: Integers, delay: Integ
     ranks, microbatches = len(warm), sum(sizes)
     each = local * microbatches
     group = np.repeat(np.arange(len(sizes)), sizes)
-    turn, number = np.divmod(np.argsort((group * local + np.arange(local)[:, None]).ravel(), kind="stable"), microbatches)
+    turn, number = np.divmod(
+        np.argsort((group * local + np.arange(local)[:, None]).ravel(), kind="stable"), microbatches
+    )
     rank, step, warm = np.arange(ranks)[:, None], np.arange(each), warm[:, None]
     rising, falling = turn * ranks + rank, (local - 1 - turn) * ranks + rank
 
@@ -172,7 +174,11 @@ def _v_shaped(name: str, ranks: int, microbatches: int, letters: Callable[[int, 
         number = np.empty_like(kind)
         for leg in (down, ~down):
             # A whole backward counts as an I and as a W, which always agree on its microbatch.
-            for stream in (kind == FORWARD, (kind == BACKWARD) | (kind == INPUT), (kind == BACKWARD) | (kind == WEIGHT)):
+            for stream in (
+                kind == FORWARD,
+                (kind == BACKWARD) | (kind == INPUT),
+                (kind == BACKWARD) | (kind == WEIGHT),
+            ):
                 number[leg & stream] = np.arange(enough)
         kept = number < microbatches
         paired &= np.roll(kept, -1)

@@ -59,7 +59,9 @@ def checked_times(
             raise UserError("backward is missing. Give it, or backward_input and backward_weight.")
     else:
         compute[INPUT:] = [amounts(name, value, (chunks,), "chunk") for name, value in halves.items()]
-    compute[BACKWARD] = compute[INPUT:].sum(0) if backward is None else amounts("backward", backward, (chunks,), "chunk")
+    compute[BACKWARD] = (
+        compute[INPUT:].sum(0) if backward is None else amounts("backward", backward, (chunks,), "chunk")
+    )
     compute[BACKWARD : INPUT + 1] += amounts("recompute", recompute, (chunks,), "chunk")
     compute *= amounts("slowdown", slowdown, (ranks,), "rank")[placement]
 
@@ -83,4 +85,6 @@ def checked_memory(
     chunks, ranks = (len(placement),), (int(placement.max()) + 1,)
     held = amounts("activation", activation, chunks, "chunk")
     kept = held if activation_kept is None else amounts("activation_kept", activation_kept, chunks, "chunk")
-    return Memory(held, kept, amounts("workspace", workspace, chunks, "chunk"), amounts("resident", resident, ranks, "rank"))
+    return Memory(
+        held, kept, amounts("workspace", workspace, chunks, "chunk"), amounts("resident", resident, ranks, "rank")
+    )

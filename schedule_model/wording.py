@@ -22,6 +22,8 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: Sequenc
     cells = [list(header), *([str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
-        "  ".join(cell.ljust(widths[at]) if at in left else cell.rjust(widths[at]) for at, cell in enumerate(row)).rstrip()
+        "  ".join(
+            cell.ljust(widths[at]) if at in left else cell.rjust(widths[at]) for at, cell in enumerate(row)
+        ).rstrip()
         for row in cells
     )

@@ -81,7 +81,7 @@ def search(
 ) -> Schedule | None:
     """Try skeletons until about `effort` actions have been placed, and spend as much on the best one.
 
-     The outcome does not depend on the clock.
+    The outcome does not depend on the clock.
     """
     trials = _Trials(times, memory, limit, by_span, effort)
     ranks = len(limit)
@@ -156,7 +156,11 @@ class _Trials:
         for share in shares:
             enough = share * max(patient.idle)
             idlest = [0.0 if idle >= enough else math.inf for idle in patient.idle]
-            for allowance, latest in (([enough] * skeleton.ranks, never), ([enough] * skeleton.ranks, deadlines), (idlest, deadlines)):
+            for allowance, latest in (
+                ([enough] * skeleton.ranks, never),
+                ([enough] * skeleton.ranks, deadlines),
+                (idlest, deadlines),
+            ):
                 if not self.spent:
                     self._fill(skeleton, steps, allowance, latest)
         return self.best is not before
@@ -292,7 +296,19 @@ def _v_skeletons(ranks: int, microbatches: int) -> Iterator[Schedule]:
     yield skeleton
     link = np.where(kind == FORWARD, chunk, 4 * ranks - 1 - chunk)
     # A microbatch enters every six beats, and takes so many beats to pass a rank going down and coming back.
-    for down, back in ((4, 2), (6, 3), (4, 1), (3, 2), (3, 1), (2, 2), (2, 1), (1.5, 1), (1, 1), (0.5, 0.5), (0.01, 0.01)):
+    for down, back in (
+        (4, 2),
+        (6, 3),
+        (4, 1),
+        (3, 2),
+        (3, 1),
+        (2, 2),
+        (2, 1),
+        (1.5, 1),
+        (1, 1),
+        (0.5, 0.5),
+        (0.01, 0.01),
+    ):
         leg = [*[down] * (ranks - 1), min(down, 1), *[back] * (ranks - 1), min(back, 1)]
         beat = np.cumsum([0, *leg, *leg])[link] + 6 * microbatch
         order = np.lexsort((link, beat, whole.placement[chunk]))

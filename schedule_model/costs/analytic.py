@@ -128,7 +128,12 @@ class _Kernels:
     def layer(self) -> LayerCost:
         shape, tensor, recompute = self.shape, self.tensor, self.layout.recompute
         (hidden, qkv), (queries, _), (_, expanded), (inner, _) = shape.matrices
-        sharded = [(hidden, qkv / tensor), (queries / tensor, hidden), (hidden, expanded / tensor), (inner / tensor, hidden)]
+        sharded = [
+            (hidden, qkv / tensor),
+            (queries / tensor, hidden),
+            (hidden, expanded / tensor),
+            (inner / tensor, hidden),
+        ]
         products = sum(self.product(*matrix) for matrix in sharded)
         parameters = sum(rows * columns for rows, columns in sharded)
         attention, attention_backward, scores = self.attention()

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -44,7 +45,10 @@ class LayerCost:
 
 
 def columns(layers: Sequence[LayerCost]) -> dict[str, Floats]:
-    return {part.name: np.array([getattr(layer, part.name) for layer in layers], float) for part in fields(LayerCost)}
+    # A shape repeats one object for all of its transformer layers.
+    runs = [list(same) for _, same in groupby(layers, id)]
+    values = np.repeat([list(vars(run[0]).values()) for run in runs], [len(run) for run in runs], axis=0)
+    return dict(zip((part.name for part in fields(LayerCost)), values.T.astype(float, order="C"), strict=True))
 
 
 class Costs(ABC):

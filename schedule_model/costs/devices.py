@@ -56,7 +56,9 @@ class Device:
     @classmethod
     def from_fields(cls, stored: Fields) -> "Device":
         stored.refuse_unknown([part.name for part in fields(cls)])
-        values = {part.name: stored[part.name] for part in fields(cls) if part.name in stored or part.default is MISSING}
+        values = {
+            part.name: stored[part.name] for part in fields(cls) if part.name in stored or part.default is MISSING
+        }
         values["name"] = stored.text("name")
         try:
             return cls(**values)

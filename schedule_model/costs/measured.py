@@ -105,7 +105,9 @@ class Profile(Costs):
         return self.link.latency_ms + ring_share(layout.data_parallel) * size / self.link.reduce_bandwidth / 1e6
 
     def to_dict(self) -> dict[str, Any]:
-        plain = {part.name: getattr(self, part.name) for part in fields(self) if part.name not in ("by_size", "layer_names")}
+        plain = {
+            part.name: getattr(self, part.name) for part in fields(self) if part.name not in ("by_size", "layer_names")
+        }
         sizes = [
             {
                 "micro_batch_size": size,
@@ -132,7 +134,10 @@ class Profile(Costs):
         names: list[str] = []
         by_size: dict[int, list[LayerCost]] = {}
         for entry in stored.objects("sizes", 64):
-            size, layers = entry.count("micro_batch_size", MOST_SAMPLES_IN_A_BATCH), entry.objects("layers", MOST_LAYERS)
+            size, layers = (
+                entry.count("micro_batch_size", MOST_SAMPLES_IN_A_BATCH),
+                entry.objects("layers", MOST_LAYERS),
+            )
             if size in by_size:
                 raise UserError(f"{entry.label('micro_batch_size')} is {size} again; list each size once.")
             by_size[size] = [LayerCost(**{key: layer.amount(key) for key in _STORED}) for layer in layers]

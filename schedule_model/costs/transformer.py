@@ -66,7 +66,11 @@ class Transformer:
         choice("attention", self.attention, ATTENTIONS)
         if not self.head_size and self.hidden_size % self.heads:
             raise UserError(f"heads is {self.heads}, which does not divide the hidden_size of {self.hidden_size}.")
-        derived = {"ffn_size": 4 * self.hidden_size, "kv_heads": self.heads, "head_size": self.hidden_size // self.heads}
+        derived = {
+            "ffn_size": 4 * self.hidden_size,
+            "kv_heads": self.heads,
+            "head_size": self.hidden_size // self.heads,
+        }
         for name, default in derived.items():
             object.__setattr__(self, name, count(name, getattr(self, name), 4 * MOST_WIDTH, least=0) or default)
         if self.heads % self.kv_heads:
@@ -129,10 +133,12 @@ class Transformer:
 
 def _refuse_other_families(stored: Fields) -> None:
     marks = [key for key in _EXPERTS if stored.values.get(key) not in (None, 0, 1)]
-    marks += [key for key in ("is_encoder_decoder", "kv_lora_rank", "state_size", "mamba_d_state") if stored.values.get(key)]
+    marks += [
+        key for key in ("is_encoder_decoder", "kv_lora_rank", "state_size", "mamba_d_state") if stored.values.get(key)
+    ]
     marks += [key for key in stored.values if key.startswith("linear_") and key.endswith("_heads")]
     if marks:
         raise UserError(
-            f"{stored.source} has {listed(marks, 3)}, and only a stack of dense attention layers can be costed from its "
-            "shape. Measure this model with `lightning schedule profile` instead."
+            f"{stored.source} has {listed(marks, 3)}, and only a stack of dense attention layers can be costed from "
+            "its shape. Measure this model with `lightning schedule profile` instead."
         )

@@ -80,7 +80,8 @@ def _panel(title: str, result: Result, longest: float) -> Iterator[str]:
                 yield _box(result, name, start, length, top, scale, _TAIL_COLOURS[name])
         floor = top + _ACTIONS + 1 + _MEMORY
         steps = "".join(
-            f"H{lefts[at]:.2f}V{floor - heights[0, at]:.1f}H{rights[at]:.2f}V{floor - heights[1, at]:.1f}" for at in actions
+            f"H{lefts[at]:.2f}V{floor - heights[0, at]:.1f}H{rights[at]:.2f}V{floor - heights[1, at]:.1f}"
+            for at in actions
         )
         yield f'<path d="M{_LEFT} {floor}{steps}Z" fill="{_MEMORY_COLOUR}"/>'
         peak = size_text(result.peak_memory[rank], result.physical) if during.any() else "unknown"
@@ -96,7 +97,8 @@ def _actions(result: Result, actions: list[int], top: float, scale: float) -> It
         number = str(schedule.microbatch[at])
         # A narrow action gets small type, which can be read when zoomed.
         if (size := min(11, 1.4 * length * scale / len(number))) >= 2:
-            style = f'font-size="{size:.1f}" text-anchor="middle" pointer-events="none" fill="{"#222" if shade else "#fff"}"'
+            ink = "#222" if shade else "#fff"
+            style = f'font-size="{size:.1f}" text-anchor="middle" pointer-events="none" fill="{ink}"'
             yield _text(_LEFT + (start + length / 2) * scale, top + _ACTIONS / 2 + size / 3, number, style)
 
 

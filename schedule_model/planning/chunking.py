@@ -84,7 +84,9 @@ def balanced_edges(work: Floats, placement: Integers) -> Integers:
     return _descend(edges, placement, total, np.zeros_like(total), np.zeros_like(total), np.zeros(chunks), np.inf)
 
 
-def fitting_edges(chunks: Chunks, layers: dict[str, Floats], work: Floats, schedule: Schedule, limit: float) -> Integers:
+def fitting_edges(
+    chunks: Chunks, layers: dict[str, Floats], work: Floats, schedule: Schedule, limit: float
+) -> Integers:
     """Move layers off the ranks that overflow, at the least cost in balance."""
     during, _ = chunks.memory.levels(schedule)
     peaks = np.array([np.argmax(own) for own in schedule.by_rank(during)]) + schedule.bounds[:-1]
@@ -92,15 +94,24 @@ def fitting_edges(chunks: Chunks, layers: dict[str, Floats], work: Floats, sched
     before[peaks] = schedule.kind[peaks] == FORWARD
     in_flight = np.bincount(schedule.chunk, Memory().changes(schedule.chunks)[0].take(schedule.cell) * before)
     total, activation, resident = (
-        np.concatenate([[0], np.cumsum(column)]) for column in (work, layers["activation_bytes"], layers["resident_bytes"])
+        np.concatenate([[0], np.cumsum(column)])
+        for column in (work, layers["activation_bytes"], layers["resident_bytes"])
     )
-    counted = np.bincount(chunks.placement, np.diff(activation[chunks.edges]) * in_flight + np.diff(resident[chunks.edges]))
+    counted = np.bincount(
+        chunks.placement, np.diff(activation[chunks.edges]) * in_flight + np.diff(resident[chunks.edges])
+    )
     room = limit - (during[peaks] - counted)
     return _descend(chunks.edges, chunks.placement, total, activation, resident, in_flight, room)
 
 
 def _descend(
-    edges: Integers, placement: Integers, work: Floats, activation: Floats, resident: Floats, in_flight: Floats, room: Any
+    edges: Integers,
+    placement: Integers,
+    work: Floats,
+    activation: Floats,
+    resident: Floats,
+    in_flight: Floats,
+    room: Any,
 ) -> Integers:
     """Take a layer from a chunk of the worst rank and give one to any other chunk, while that helps.
 

@@ -77,6 +77,10 @@ class Layout:
         return self.ranks * self.chunks_per_rank
 
     @property
+    def grid(self) -> tuple[int, int, int]:
+        return self.ranks, self.data_parallel, self.tensor_parallel
+
+    @property
     def devices(self) -> int:
         return self.ranks * self.data_parallel * self.tensor_parallel
 
@@ -91,3 +95,8 @@ class Layout:
     @property
     def placement(self) -> Integers:
         return placement_of(self.ranks, self.chunks_per_rank, self.family in V_SHAPED)
+
+    def summary(self) -> str:
+        sizes = ("ranks", "data_parallel", "tensor_parallel", "chunks_per_rank", "micro_batch_size", "recompute")
+        switches = [name for name in ("sequence_parallel", "shard_optimizer") if getattr(self, name)]
+        return ", ".join([self.schedule, *(f"{name} {getattr(self, name)}" for name in sizes), *switches])

@@ -25,7 +25,9 @@ def objection(costs: Costs, layout: Layout) -> str | None:
         sizes = group_sizes(layout.schedule, layout.ranks, layout.microbatches)
         # Its last group may be the only short one, and no group may be smaller than the pipeline.
         if layout.ranks == 1 or sizes[-1] < layout.ranks or len(set(sizes[:-1])) > 1:
-            return f"Megatron-LM cannot interleave {layout.microbatches} microbatches over {layout.ranks} ranks this way"
+            return (
+                f"Megatron-LM cannot interleave {layout.microbatches} microbatches over {layout.ranks} ranks this way"
+            )
     return None
 
 
@@ -61,4 +63,6 @@ def _layout_text(layers: list[int]) -> str:
     """Write each chunk's transformer layers as t, between the embedding E and the loss L."""
     first, *middle, last = ("t" * size if size < 3 else f"t*{size}" for size in layers)
     runs = [(text, len(list(same))) for text, same in groupby(middle)]
-    return f"E{first}|" + "".join(f"({text}|)*{times}" if times > 1 else f"{text}|" for text, times in runs) + f"{last}L"
+    return (
+        f"E{first}|" + "".join(f"({text}|)*{times}" if times > 1 else f"{text}|" for text, times in runs) + f"{last}L"
+    )

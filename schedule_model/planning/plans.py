@@ -18,11 +18,12 @@ from schedule_model.planning.chunking import Chunks, balanced_edges, even_edges,
 from schedule_model.planning.layout import Layout
 from schedule_model.planning.megatron import megatron_flags
 from schedule_model.result import Result
-from schedule_model.schedule import Schedule
+from schedule_model.schedule import FORWARD, Schedule
 from schedule_model.simulation import simulate
 from schedule_model.zero_bubble import SEARCHED, search
 
 FORMAT, VERSION = "schedule-plan", 1
+MOST_VERIFIED = 32
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -139,21 +140,43 @@ def estimate(costs: Costs, layout: Layout, memory_gib: float | None = None, sche
         if schedule is None:
             raise UserError(f"No {layout.schedule} order was found that fits in {limit / GIB:.3g} GiB.")
     else:
-        schedule = make_schedule(layout.schedule, layout.ranks, layout.chunks_per_rank, microbatches=layout.microbatches)
+        schedule = make_schedule(
+            layout.schedule, layout.ranks, layout.chunks_per_rank, microbatches=layout.microbatches
+        )
     return assemble(costs, layout, chunks, schedule)
+
+
+def runnable_profile(plan: Plan) -> Profile:
+    """Return the plan's profile, or say why PyTorch's runtime cannot run the plan."""
+    if not isinstance(plan.costs, Profile) or plan.costs.has_ends:
+        raise UserError(
+            "This plan comes from a shape or a MindSpeed profile, and has no layers to run. "
+            "Measure the model with `lightning schedule profile`, and plan from that."
+        )
+    schedule = plan.schedule
+    losses = schedule.microbatch[(schedule.chunk == schedule.chunks - 1) & (schedule.kind == FORWARD)]
+    if (np.diff(losses) < 0).any():
+        raise UserError(
+            "PyTorch finds losses by their position, so the last chunk's forwards must run in ascending order."
+        )
+    return plan.costs
 
 
 def memory_limit(costs: Costs, memory_gib: float | None) -> float:
     if memory_gib is None:
         return (costs.memory_bytes or np.inf) * USABLE_MEMORY
     if not costs.knows_memory:
-        raise UserError("memory_gib cannot be applied: this profile has no sizes of weights. Plan from a shape instead.")
+        raise UserError(
+            "memory_gib cannot be applied: this profile has no sizes of weights. Plan from a shape instead."
+        )
     return amount("memory_gib", memory_gib, most=1e6, positive=True) * GIB
 
 
 def searched(layout: Layout, chunks: Chunks, limit: float, **effort: Any) -> Schedule | None:
     room = np.full(layout.ranks, min(limit, 1e18))
-    return search(layout.schedule, chunks.placement, layout.microbatches, chunks.tables(), chunks.memory, room, **effort)
+    return search(
+        layout.schedule, chunks.placement, layout.microbatches, chunks.tables(), chunks.memory, room, **effort
+    )
 
 
 def assemble(costs: Costs, layout: Layout, chunks: Chunks, schedule: Schedule) -> Plan:

@@ -64,7 +64,9 @@ def _in_group(work: Callable[[torch.device], Outcome], setting: Setting, local_r
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if ours:
-        dist.init_process_group("nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo", timeout=_PATIENCE, **group)
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo", timeout=_PATIENCE, **group
+        )
     try:
         return work(device)
     except UserError:
@@ -133,8 +135,8 @@ def _supervise(work: bytes, ranks: int, setting: Setting, store: str) -> Any:
 
 def _death(rank: int, code: int | None) -> str:
     return (
-        f"Rank {rank} ended with status {code} and no message. The machine may have run out of memory; or, in a script, "
-        'the call may lack an `if __name__ == "__main__":` above it.'
+        f"Rank {rank} ended with status {code} and no message. The machine may have run out of memory; or, "
+        'in a script, the call may lack an `if __name__ == "__main__":` above it.'
     )
 
 

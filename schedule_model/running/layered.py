@@ -119,5 +119,8 @@ class Chunk(nn.Module):
                 output = checkpoint(layer, *values, use_reentrant=False) if checkpointed else layer(*values)
                 values = as_tensors(output, "Each layer's outputs")
         # Transfers need contiguous memory, and the split backward cannot detach a view.
-        values = tuple(value.clone(memory_format=torch.contiguous_format) if is_view(value) else value.contiguous() for value in values)
+        values = tuple(
+            value.clone(memory_format=torch.contiguous_format) if is_view(value) else value.contiguous()
+            for value in values
+        )
         return values[0] if len(values) == 1 else values

@@ -1,6 +1,7 @@
-"""Measure the runtime's gap and the link's latency inside a real pipeline, where they are larger than in a ping-pong."""
+"""Measure the runtime's gap and the link's latency inside a real pipeline. A ping-pong shows less of both."""
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -21,13 +22,18 @@ _MICROBATCHES = 6
 
 
 def time_link(
-    model: LayeredModel, costs: list[LayerCost], inputs: list[Tensors], setting: Setting, device: torch.device, rounds: int
+    model: LayeredModel,
+    costs: list[LayerCost],
+    inputs: list[Tensors],
+    setting: Setting,
+    device: torch.device,
+    rounds: int,
 ) -> tuple[float, Link | None]:
-    """Return the gap and the link, from the two neighbouring layers that are most alike in weight. All ranks call it."""
+    """Return the gap and the link, from a pipeline of the two heaviest neighbouring layers. All ranks call it."""
     ranks, rank = dist.get_world_size(), dist.get_rank()
     if len(costs) < 2:
         return 0.0, None if ranks == 1 else Link(0.0, *_rates(device))
-    first = int(np.argmax([min(pair[0].backward_ms, pair[1].backward_ms) for pair in zip(costs, costs[1:], strict=False)]))
+    first = int(np.argmax([min(pair[0].backward_ms, pair[1].backward_ms) for pair in pairwise(costs)]))
     pair = LayeredModel(list(model.layers.values())[first : first + 2], inputs[first], torch.zeros(1), _any_loss)
     # The first and the last rank, so that under torchrun the link is one between nodes.
     members = sorted({0, ranks - 1})

@@ -36,8 +36,9 @@ def from_function(place: str, micro_batch_size: int) -> LayeredModel:
 
 def transformers_config(name: str) -> dict[str, Any]:
     """Return the settings of a hub model, a folder or a config.json. No weights are downloaded."""
-    from transformers import AutoConfig
+    from transformers import AutoConfig, logging
 
+    logging.set_verbosity_error()
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
     except Exception as error:
@@ -51,6 +52,8 @@ def from_transformers(settings: dict[str, Any], sequence_length: int, micro_batc
     import transformers
 
     transformers.logging.set_verbosity_error()
+    # These settings may come from a plan's file, and an "implementation" can name code on the hub.
+    settings = {key: value for key, value in settings.items() if not key.endswith("implementation")}
     config = transformers.AutoConfig.for_model(**settings | {"tie_word_embeddings": False, "use_cache": False})
     longest = getattr(config, "max_position_embeddings", None) or sequence_length
     if sequence_length > longest:
@@ -64,7 +67,7 @@ def from_transformers(settings: dict[str, Any], sequence_length: int, micro_batc
     if family is None or getattr(config, "is_encoder_decoder", False):
         raise UserError(
             f"A {config.model_type} model is not a causal or masked language model. Profile an image model with "
-            "--config classify --model.backbone NAME, and any other from your own function with --model."
+            "--config classify --model.backbone NAME, and any other from your own function with --function."
         )
     model = _Logits(family.from_config(config, dtype=torch.float32, trust_remote_code=False)).train()
     tokens, target = torch.randint(config.vocab_size, (2, micro_batch_size, sequence_length))

@@ -42,7 +42,9 @@ def _cuts(trace: Trace) -> list[Call]:
     possible = [
         call
         for call in calls
-        if times_called[call.module] == 1 and next(call.module.parameters(), None) is not None and trace.is_bottleneck(call)
+        if times_called[call.module] == 1
+        and next(call.module.parameters(), None) is not None
+        and trace.is_bottleneck(call)
     ]
     # Nested modules may start at one place, outermost first.
     places: list[list[Call]] = []

@@ -69,7 +69,9 @@ class Trace:
                 stack.callback(weight.requires_grad_, weight.requires_grad)
                 weight.requires_grad_(weight.is_floating_point())
             for name, module in model.named_modules():
-                stack.enter_context(module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True, prepend=True))
+                stack.enter_context(
+                    module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True, prepend=True)
+                )
                 stack.enter_context(module.register_forward_hook(self._leave))
             stack.enter_context(torch.enable_grad())
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None))
@@ -85,13 +87,18 @@ class Trace:
 
     def is_bottleneck(self, call: Call) -> bool:
         """Say whether all that comes after the call's start depends on what came before only through its input."""
-        if not isinstance(call.input, Activation) or self._last_use.get(call.input.node, call.end_node) >= call.end_node:
+        if (
+            not isinstance(call.input, Activation)
+            or self._last_use.get(call.input.node, call.end_node) >= call.end_node
+        ):
             return False
         made, last_used = self._lives
         return int(((made < call.first_node) & (last_used >= call.first_node)).sum()) == 1
 
     def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        call = Call(name, module, self._open[-1] if self._open else None, tree_map(_noted, (args, kwargs)), next_node_number())
+        call = Call(
+            name, module, self._open[-1] if self._open else None, tree_map(_noted, (args, kwargs)), next_node_number()
+        )
         if call.parent:
             call.parent.children.append(call)
         else:

@@ -1,7 +1,7 @@
 """Run plans for real, and set what was measured beside what was predicted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,15 +11,13 @@ import torch.distributed as dist
 
 from schedule_model.atomic import PathLike
 from schedule_model.checks import count
-from schedule_model.costs.measured import Profile
 from schedule_model.errors import UserError, listed
 from schedule_model.pictures import inline, save
-from schedule_model.planning.plans import Plan
+from schedule_model.planning.plans import MOST_VERIFIED, Plan, runnable_profile
 from schedule_model.result import Result
 from schedule_model.running.launch import gathered, run_ranks
 from schedule_model.running.layered import Builder, LayeredModel, Setting, build_model
 from schedule_model.running.pipeline import Pipeline, aligned, optimizer_for, trainable
-from schedule_model.schedule import FORWARD
 
 _TIMES = ("forward", "backward", "backward_input", "backward_weight")
 
@@ -57,6 +55,11 @@ class Verification:
         name = prefix + self.plan.layout.schedule
         return {f"{name}, predicted": self.plan.result, f"{name}, measured": self.measured}
 
+    def to_dict(self) -> dict[str, Any]:
+        figures = ("measured_ms", "error", "replayed_ms", "steps_ms", "peak_bytes", "loss", "gradient_norm")
+        predicted = {"layout": asdict(self.plan.layout), "predicted_ms": self.plan.step_ms}
+        return predicted | {name: getattr(self, name) for name in figures}
+
     def save(self, path: PathLike) -> None:
         save(path, self.timelines())
 
@@ -77,27 +80,14 @@ def verify(
         device: By default the profile's.
     """
     plans = [plans] if isinstance(plans, Plan) else list(plans)
-    count("The number of plans", len(plans), 32)
-    runs = [_checked_run(plan) for plan in plans]
+    count("The number of plans", len(plans), MOST_VERIFIED)
+    runs = [runnable_profile(plan).run for plan in plans]
     devices = plans[0].layout.devices
     if any(plan.layout.devices != devices or run != runs[0] for plan, run in zip(plans, runs, strict=True)):
         raise UserError("Plans that are verified together need the same devices and precision. Verify them apart.")
     run = runs[0]
     setting = Setting.checked(device or run.get("device"), run.get("threads"), run.get("precision", "32-true"), devices)
     return run_ranks(partial(_run, plans, build, setting, count("steps", steps, 1000)), devices, setting)
-
-
-def _checked_run(plan: Plan) -> dict[str, Any]:
-    if not isinstance(plan.costs, Profile) or plan.costs.has_ends:
-        raise UserError(
-            "This plan comes from a shape or a MindSpeed profile, and has no layers to run. "
-            "Measure the model with `lightning schedule profile`, and plan from that."
-        )
-    schedule = plan.schedule
-    losses = schedule.microbatch[(schedule.chunk == schedule.chunks - 1) & (schedule.kind == FORWARD)]
-    if (np.diff(losses) < 0).any():
-        raise UserError("PyTorch finds losses by their position, so the last chunk's forwards must run in ascending order.")
-    return plan.costs.run
 
 
 def _run(plans: list[Plan], build: Builder, setting: Setting, steps: int, device: torch.device) -> list[Verification]:
@@ -114,14 +104,17 @@ class _Trial:
     def __init__(self, plan: Plan, model: LayeredModel, setting: Setting, device: torch.device, alone: bool) -> None:
         if list(model.layers) != plan.costs.layer_names:
             raise UserError(
-                f"The model's layers ({listed(model.layers, 4)}) are not the plan's ({listed(plan.costs.layer_names, 4)})."
+                f"The model has {len(model.layers)} layers ({listed(model.layers, 4)}), which are not the plan's "
+                f"{len(plan.costs.layer_names)} ({listed(plan.costs.layer_names, 4)})."
             )
         self.plan, self.device, self.alone = plan, device, alone
         layout = plan.layout
         grid = np.arange(layout.devices).reshape(layout.data_parallel, layout.ranks)
         own, _ = dist.new_subgroups_by_enumeration(grid.tolist())
         self.replicas = dist.new_subgroups_by_enumeration(grid.T.tolist())[0] if layout.data_parallel > 1 else None
-        self.pipeline = Pipeline(model, plan.chunk_layers, plan.schedule, setting, device, own, layout.recompute == "full")
+        self.pipeline = Pipeline(
+            model, plan.chunk_layers, plan.schedule, setting, device, own, layout.recompute == "full"
+        )
         self.weights = trainable(self.pipeline.chunks)
         self.optimizer = optimizer_for(self.weights)
         self.records: list[tuple[float, Any]] = []

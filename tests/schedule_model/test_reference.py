@@ -20,7 +20,9 @@ TORCH_NAMES = {
 
 
 def reference(name):
-    return json.loads((Path(__file__).parent / "reference" / f"{name}.json").read_text(encoding="utf-8"))
+    return json.loads(
+        (Path(__file__).parents[1] / "reference" / "schedule" / f"{name}.json").read_text(encoding="utf-8")
+    )
 
 
 def shape(case):
