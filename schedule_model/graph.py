@@ -11,6 +11,8 @@ from schedule_model.errors import UserError
 from schedule_model.schedule import BACKWARD, FORWARD, INPUT, WEIGHT, Schedule
 
 _MOST_NAMED = 16
+# With this many independent actions at a time, NumPy is quicker than a loop.
+_WIDE_LEVEL = 24
 
 
 class DeadlockError(UserError):
@@ -66,6 +68,8 @@ class Graph:
         if self._waves is None:
             return self._sweep(lag, occupied)
         order, position = self.sorted_by(self._waves)
+        if len(order) > _WIDE_LEVEL * self._waves.max():
+            return self._level_by_level(lag, occupied, self._waves, order, position)
         after, rank = position[self.after[order]], self.rank[order]
         start, free = [0.0], [0.0] * self.schedule.ranks
         # Memory views box one number at a time, which is quicker than making lists of them all.
@@ -76,6 +80,26 @@ class Graph:
             start.append(now)
             free[own] = now + length
         return np.fromiter(start, float, len(start))[position[:-1]]
+
+    def previous(self) -> Integers:
+        """Return the action before each on its rank, or `len(schedule)` for none."""
+        previous = np.arange(-1, len(self.rank) - 1)
+        previous[self.schedule.bounds[:-1]] = len(self.rank)
+        return previous
+
+    def _level_by_level(
+        self, lag: Floats, occupied: Floats, levels: Integers, order: Integers, position: Integers
+    ) -> Floats:
+        previous = self.previous()[order]
+        # Each action's two conditions lie side by side: its input's, and its rank's.
+        needed = np.stack([position[self.after[order]], position[previous]], axis=1).ravel()
+        waits = np.stack([lag[order], np.append(occupied, 0.0)[previous]], axis=1).ravel()
+        start = np.zeros(len(order) + 1)
+        for first, end in pairwise([0, *np.cumsum(np.bincount(levels)).tolist()]):
+            ready = start.take(needed[2 * first : 2 * end])
+            ready += waits[2 * first : 2 * end]
+            np.maximum(ready[::2], ready[1::2], out=start[first + 1 : end + 1])
+        return start[position[:-1]]
 
     def levels(self) -> Integers:
         """Number the actions so that each needs only lower numbers. A rank has at most one action of a level."""

@@ -74,8 +74,7 @@ class _Sampler:
 
         # An input from the same rank is there by the time that the rank is free.
         source = np.where(graph.remote(), graph.after, actions)
-        previous = np.arange(-1, actions - 1)
-        previous[schedule.bounds[:-1]] = actions
+        previous = graph.previous()
         last = schedule.bounds[1:] - 1
         reach = [((position[:-1] - position[needed]) * (needed < actions)).max() for needed in (source, previous)]
         ring = int(max(*reach, actions - position[last].min())) + schedule.ranks

@@ -47,30 +47,34 @@ def run(options: list[str], recipes: Recipes) -> None:
             _write(checks, output, ending)
 
 
+def _row(check: "Verification") -> dict[str, object]:
+    layout, measured = check.plan.layout, check.measured_ms
+    row: dict[str, object] = {
+        "schedule": layout.schedule,
+        "ranks": layout.ranks,
+        "data": layout.data_parallel,
+        "chunks": layout.chunks_per_rank,
+        "micro": layout.micro_batch_size,
+        "predicted": time_text(check.plan.step_ms),
+        "measured": time_text(measured),
+        "spread": f"{(max(check.steps_ms) - min(check.steps_ms)) / (measured or 1):.0%}",
+        "error": f"{check.error:+.1%}",
+    }
+    for name, again in (("reprofiled", check.reprofiled_ms), ("replayed", check.replayed_ms)):
+        if again is not None:
+            row[name] = f"{again / measured - 1:+.1%}"
+    if check.peak_bytes:
+        row |= {"predicted peak": size_text(check.plan.peak_bytes), "measured peak": size_text(max(check.peak_bytes))}
+    return row
+
+
 def _text(checks: list["Verification"]) -> str:
-    header = [
-        "#",
-        "schedule",
-        "ranks",
-        "data",
-        "chunks",
-        "micro",
-        "predicted",
-        "measured",
-        "error",
-        "range",
-        "replayed",
-    ]
-    rows = []
-    for place, check in enumerate(checks, 1):
-        layout = check.plan.layout
-        sizes = [layout.ranks, layout.data_parallel, layout.chunks_per_rank, layout.micro_batch_size]
-        spread = f"{time_text(min(check.steps_ms))} to {time_text(max(check.steps_ms))}"
-        times = [time_text(check.plan.step_ms), time_text(check.measured_ms), f"{check.error:+.1%}", spread]
-        memory = [size_text(check.plan.peak_bytes), size_text(max(check.peak_bytes))] if check.peak_bytes else []
-        rows.append([place, layout.schedule, *sizes, *times, time_text(check.replayed_ms), *memory])
-    lines = [table(header + ["predicted peak", "measured peak"] * bool(checks[0].peak_bytes), rows, left=(1,)), ""]
-    lines.append("'measured' is the median step. 'replayed' is the prediction again, from this run's action times.")
+    rows = [{"#": place} | _row(check) for place, check in enumerate(checks, 1)]
+    lines = [table(list(rows[0]), [list(row.values()) for row in rows], left=(1,)), ""]
+    lines.append(f"measured: the median of {len(checks[0].steps_ms)} steps; spread: from the fastest to the slowest")
+    if "reprofiled" in rows[0]:
+        lines.append("reprofiled: the error with the layers timed again between these steps")
+    lines += ["replayed: the error with the action times of these very steps", ""]
     if len(checks) > 1:
         errors = [abs(check.error) for check in checks]
         chosen = min(checks, key=lambda check: check.plan.step_ms)
@@ -88,7 +92,7 @@ def _text(checks: list["Verification"]) -> str:
             if drifted
             else "Much of the error lies between the actions, as it does when they take only a few milliseconds."
         )
-    return "\n".join(lines)
+    return "\n".join(lines).strip()
 
 
 def _write(checks: list["Verification"], output: Path, ending: str) -> None:

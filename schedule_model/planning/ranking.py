@@ -62,7 +62,7 @@ class Ranking:
             peak = size_text(plan.peak_bytes) if plan.costs.knows_memory else "unknown"
             figures = [time_text(plan.step_ms), f"{plan.result.bubble_rate:.1%}", peak]
             rows.append([place, *_cells(plan.layout), *figures, self.verdict(plan)])
-        for layout, step, needs in self._telling_overflows():
+        for layout, step, needs, _ in self._telling_overflows():
             rows.append(["-", *_cells(layout), f">{time_text(step)}", "", f">{size_text(needs)}", "does not fit"])
         limit = "no memory limit" if math.isinf(self.limit) else f"a limit of {size_text(self.limit)} a device"
         slower = self.considered - self.simulated - len(self.overflows) - self.unsettled

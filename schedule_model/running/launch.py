@@ -1,8 +1,10 @@
 """Run a function on several ranks, and return what rank 0 returns."""
 
+import ctypes
 import multiprocessing
 import os
 import pickle
+import platform
 import signal
 import sys
 import tempfile
@@ -145,6 +147,7 @@ def _serve(work: bytes, rank: int, ranks: int, setting: Setting, store: str, pip
     threading.Thread(target=_end_with_parent, daemon=True).start()
     if loopback := {"linux": "lo", "darwin": "lo0"}.get(sys.platform):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+    _keep_freed_memory()
     failed_at = []
 
     def timed(device: torch.device) -> Any:
@@ -159,6 +162,14 @@ def _serve(work: bytes, rank: int, ranks: int, setting: Setting, store: str, pip
     except Exception as error:
         message = str(error) if isinstance(error, UserError) else f"Rank {rank} failed: {_described(error)}"
         pipe.send((None, (min(failed_at, default=0.0), message, traceback.format_exc())))
+
+
+def _keep_freed_memory() -> None:
+    """As CUDA's allocator does. glibc would return a step's activations to the system, and fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, most_mappings = -1, -4
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 
 def _end_with_parent() -> None:

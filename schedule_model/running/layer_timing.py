@@ -26,24 +26,47 @@ def time_layers(
 
     Layers run in turn as in a real step, so that none finds the cache warmer than it would there.
     """
-    values = tuple(setting.place(value, device) for value in model.inputs)
-    costs, inputs = [], []
+    values, costs, inputs = model.inputs, [], []
     for names in _groups(model, device):
-        layers = []
-        for name in names:
-            layers.append(_Layer(model, name, values, setting, device))
-            inputs.append(tuple(value.detach().cpu().requires_grad_(value.requires_grad) for value in values))
-            values = layers[-1].outputs
-        clock, times = Clock(device), []
-        for _ in range(_WARM_UP_ROUNDS + rounds):
-            dist.barrier()
-            times.append(_round(layers, clock))
-        means = typical(np.concatenate(gathered(times[_WARM_UP_ROUNDS:])))
-        costs += [layer.cost(*own) for layer, own in zip(layers, means.T.tolist(), strict=True)]
-        for layer in layers:
-            layer.chunk.zero_grad()
+        timer = LayerTimer(model, names, values, setting, device)
+        for _ in range(rounds):
+            timer.time_once()
+        costs += timer.costs()
+        for layer in timer.layers:
+            inputs.append(tuple(value.detach().cpu().requires_grad_(value.requires_grad) for value in layer.given))
             layer.chunk.cpu()
+        values = timer.layers[-1].outputs
     return costs, inputs
+
+
+class LayerTimer:
+    """Consecutive layers, ready to be timed on all ranks at once."""
+
+    def __init__(
+        self, model: LayeredModel, names: Iterable[str], inputs: Tensors, setting: Setting, device: torch.device
+    ) -> None:
+        values = tuple(setting.place(value, device) for value in inputs) if inputs is model.inputs else inputs
+        self.layers: list[_Layer] = []
+        for name in names:
+            self.layers.append(_Layer(model, name, values, setting, device))
+            values = self.layers[-1].outputs
+        self._clock, self._times = Clock(device), list[Any]()
+        for _ in range(_WARM_UP_ROUNDS):
+            self.time_once()
+
+    def time_once(self) -> None:
+        # All but the first microbatch of a step add to gradients that are there already.
+        for layer in self.layers:
+            for weight in layer.reached:
+                weight.grad = torch.zeros_like(weight)
+        dist.barrier()
+        self._times.append(_round(self.layers, self._clock))
+        for layer in self.layers:
+            layer.chunk.zero_grad()
+
+    def costs(self) -> list[LayerCost]:
+        means = typical(np.concatenate(gathered(self._times[_WARM_UP_ROUNDS:])))
+        return [layer.cost(*own) for layer, own in zip(self.layers, means.T.tolist(), strict=True)]
 
 
 def _groups(model: LayeredModel, device: torch.device) -> Iterator[list[str]]:
@@ -119,6 +142,7 @@ class _Layer:
         held = {id(tensor): tensor for tensor in tree_leaves([group.get("grads") for group in self.groups])}
         self.sizes = replace(self.sizes, kept_bytes=self.sizes.activation_bytes + _bytes(held.values()))
         self.backward_weight()
+        self.reached = [weight for weight in self.weights if weight.grad is not None]
 
     def forward(self) -> None:
         self.inputs = [value.detach().requires_grad_(value.requires_grad) for value in self.given]

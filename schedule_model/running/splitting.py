@@ -23,9 +23,9 @@ from schedule_model.running.tracing import Activation, Call, Trace, first_tensor
 def split_layers(model: nn.Module, example: Tensor) -> dict[str, nn.Module]:
     """Return layers by name that together compute `model`, for inputs of the example's shape.
 
-    It cuts before each module with weights whose input is all that the rest of the model needs: between the blocks
-    of a transformer or a ResNet, never inside one. The layers share the model's weights. Other arguments of a block,
-    such as masks and rotary tables, are fixed at the example's. A model for which that is wrong is refused.
+    It cuts before each module with weights whose input is all that the rest of the model needs, as between the blocks
+    of a transformer or a ResNet. The layers share the model's weights. Other arguments of a block, such as masks and
+    rotary tables, are fixed at the example's. A model for which that is wrong is refused.
     """
     trace = Trace(model, example)
     cuts = _cuts(trace)

@@ -11,15 +11,18 @@ import torch.distributed as dist
 
 from schedule_model.atomic import PathLike
 from schedule_model.checks import count
+from schedule_model.costs.base import LayerCost
 from schedule_model.errors import UserError, listed
 from schedule_model.pictures import inline, save
-from schedule_model.planning.plans import MOST_VERIFIED, Plan, runnable_profile
+from schedule_model.planning.plans import MOST_VERIFIED, Plan, estimate, runnable_profile
 from schedule_model.result import Result
 from schedule_model.running.launch import gathered, run_ranks
+from schedule_model.running.layer_timing import LayerTimer
 from schedule_model.running.layered import Builder, LayeredModel, Setting, build_model
 from schedule_model.running.pipeline import Pipeline, aligned, optimizer_for, trainable
 
 _TIMES = ("forward", "backward", "backward_input", "backward_weight")
+_STEPS_A_ROUND = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +31,7 @@ class Verification:
     Attributes:
         steps_ms: Every measured step.
         measured: The timeline of the median step, on the first replica.
+        reprofiled_ms: On the CPU, whose pace drifts, the prediction again from layers timed between the steps.
         replayed_ms: The prediction again, from the action times of this run. If it is right and the plan's is not,
             the profile is out of date, or the machine was busy.
         peak_bytes: Each rank's measured peak, on CUDA.
@@ -37,6 +41,7 @@ class Verification:
     plan: Plan
     steps_ms: list[float]
     measured: Result
+    reprofiled_ms: float | None
     replayed_ms: float
     peak_bytes: list[int] | None
     loss: float
@@ -56,9 +61,9 @@ class Verification:
         return {f"{name}, predicted": self.plan.result, f"{name}, measured": self.measured}
 
     def to_dict(self) -> dict[str, Any]:
-        figures = ("measured_ms", "error", "replayed_ms", "steps_ms", "peak_bytes", "loss", "gradient_norm")
+        figures = ("measured_ms", "error", "reprofiled_ms", "replayed_ms", "steps_ms", "peak_bytes")
         predicted = {"layout": asdict(self.plan.layout), "predicted_ms": self.plan.step_ms}
-        return predicted | {name: getattr(self, name) for name in figures}
+        return predicted | {name: getattr(self, name) for name in (*figures, "loss", "gradient_norm")}
 
     def save(self, path: PathLike) -> None:
         save(path, self.timelines())
@@ -94,10 +99,19 @@ def _run(plans: list[Plan], build: Builder, setting: Setting, steps: int, device
     # Plans take turns on one copy of the model, so that verifying many costs no more memory than one.
     models = {size: build_model(build, size) for size in sorted({plan.layout.micro_batch_size for plan in plans})}
     trials = [_Trial(plan, models[plan.layout.micro_batch_size], setting, device, len(plans) == 1) for plan in plans]
-    for _ in range(1 + steps):
-        for trial in trials:
-            trial.step()
-    return [trial.outcome() for trial in trials]
+    # A GPU has no room for the whole model beside its share of the pipeline.
+    timers = {
+        size: LayerTimer(model, model.layers, model.inputs, setting, device)
+        for size, model in models.items()
+        if device.type == "cpu"
+    }
+    for turn in range(1 + steps):
+        for place in range(len(trials)):
+            trials[(turn + place) % len(trials)].step()
+            for timer in timers.values() if place % (_STEPS_A_ROUND * len(models)) == 0 else ():
+                timer.time_once()
+    fresh = {size: timer.costs() for size, timer in timers.items()}
+    return [trial.outcome(fresh) for trial in trials]
 
 
 class _Trial:
@@ -157,7 +171,7 @@ class _Trial:
         for state in self.optimizer.state.values() if self.optimizer else ():
             state.update({name: value.to(device) for name, value in state.items() if name != "step"})
 
-    def outcome(self) -> Verification:
+    def outcome(self, fresh: dict[int, list[LayerCost]]) -> Verification:
         plan, ranks = self.plan, self.plan.layout.ranks
         steps = [aligned(*zip(*step, strict=True)) for step in zip(*gathered(self.records[1:]), strict=True)]
         lengths = [float(max(own[-1] for own in step) - min(own[0] for own in step)) for step in steps]
@@ -168,12 +182,16 @@ class _Trial:
         means = (totals / np.maximum(np.bincount(schedule.cell, minlength=cells), 1)).reshape(4, -1)
         replayed = plan.simulate(**dict(zip(_TIMES, means, strict=True)), recompute=0.0).step_time
 
+        costs = replace(runnable_profile(plan), by_size=fresh)
+        reprofiled = estimate(costs, plan.layout, schedule=schedule).step_ms if fresh else None
+
         losses = [float(loss.detach()) for loss in self.pipeline.losses]
         peaks, norms, losses_by_rank = zip(*gathered((self.peak, self.squared_norm, losses))[:ranks], strict=True)
         return Verification(
             plan,
             lengths,
             timelines[np.argsort(lengths)[len(lengths) // 2]],
+            reprofiled,
             replayed,
             list(peaks) if self.device.type == "cuda" else None,
             float(np.mean(max(losses_by_rank, key=len))),
