@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
@@ -21,6 +21,9 @@ from lit_tasks.runtime.averaging import Shadows
 from lit_tasks.runtime.checkpoint import ENTRY, own_entry, plain
 from lit_tasks.runtime.console import say
 from lit_tasks.runtime.task import Task
+
+if TYPE_CHECKING:
+    from schedule_model import LayeredModel
 
 _SHAPE_OPTIONS = [field.name for field in dataclasses.fields(Architecture)]
 _PANEL_OPTIONS = [field.name for field in dataclasses.fields(Panel)]
@@ -161,6 +164,12 @@ class CodecTask(Task):
         if self._blueprint is None:
             self._inherit(str(self._init_from))
         return self.generator
+
+    def layered(self, micro_batch_size: int, length: int | None = None) -> "LayeredModel":
+        """Return the generator as a chain of layers, with `length` samples of noise, for `schedule_model.profile`."""
+        from lit_tasks.codec.layered import layered
+
+        return layered(self, micro_batch_size, length)
 
     def _inherit(self, name: str) -> None:
         from lit_tasks.codec.importing import open_any

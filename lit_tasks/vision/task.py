@@ -4,7 +4,7 @@ import dataclasses
 import json
 from abc import abstractmethod
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
@@ -20,6 +20,9 @@ from lit_tasks.vision.lora import add_lora
 from lit_tasks.vision.network import ImageNetwork
 from lit_tasks.vision.options import Options
 from lit_tasks.vision.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    from schedule_model import LayeredModel
 
 _BACKBONE = "network.backbone.model."
 
@@ -219,6 +222,12 @@ class ImageTask(Task):
         inner = {key.removeprefix(_BACKBONE): value for key, value in weights.items() if key.startswith(_BACKBONE)}
         outer = {key: value for key, value in weights.items() if not key.startswith(_BACKBONE)}
         return outer | {_BACKBONE + key: value for key, value in self.network.backbone.current_names(inner).items()}
+
+    def layered(self, micro_batch_size: int, length: int | None = None) -> "LayeredModel":
+        """Return the network as a chain of layers, with a microbatch of noise, for `schedule_model.profile`."""
+        from lit_tasks.vision.layered import layered
+
+        return layered(self, micro_batch_size, length)
 
     def export(self, format: str, output: Path, checkpoint: Path | None = None, opset: int | None = None) -> list[Path]:
         check_choice("format", format, self.export_formats)
