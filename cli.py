@@ -21,6 +21,7 @@ usage: lightning VERB [options]
   import    convert another program's checkpoint:       lightning import FILE --output CKPT
   encode    compress audio with a codec:  lightning encode --ckpt_path CKPT --input PATH --output PATH
   decode    turn that back into audio:    lightning decode --ckpt_path CKPT --input PATH --output PATH
+  schedule  plan pipeline parallelism:    lightning schedule simulate | profile | plan | verify
   recipes   list the recipes, or print one:             lightning recipes [NAME]
 
 `lightning VERB --help` lists a verb's options. `lit-tasks` is the same command.
@@ -165,6 +166,13 @@ def _code(verb: str, options: list[str]) -> None:
     print(*written, sep="\n")
 
 
+def _schedule(verb: str, options: list[str]) -> None:
+    from lit_tasks.runtime import profiling
+    from schedule_model import command
+
+    command.main(options, command.Recipes(profiling.settings_from, profiling.layered))
+
+
 def _recipes(verb: str, options: list[str]) -> None:
     parser = argparse.ArgumentParser("lightning recipes", description="List the recipes, or print one.")
     parser.add_argument("name", nargs="?")
@@ -193,6 +201,7 @@ _VERBS: dict[str, Callable[[str, list[str]], None]] = {
     "export": _export,
     "import": _import,
     **dict.fromkeys(("encode", "decode"), _code),
+    "schedule": _schedule,
     "recipes": _recipes,
 }
 
