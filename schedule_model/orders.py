@@ -105,6 +105,7 @@ def looped(name: str, local: int, sizes: list[int], warm: Integers, delay: Integ
     # An action's position is the number of forwards, backwards and weight steps before it.
     forwards = step + np.maximum(step - warm, 0)
     backwards = step + np.minimum(step + warm + 1, each)
+    streams: list[tuple[int, Integers, Integers, Integers, Integers | int]]
     if delay is None:
         streams = [
             (FORWARD, forwards, rising, number, 0),

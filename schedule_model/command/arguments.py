@@ -24,8 +24,8 @@ class Parser(argparse.ArgumentParser):
 class Values(argparse.Action):
     """Takes `1 2`, `1,2` or `[1,2]`, and a matrix as `[[0,1],[1,0]]`. A lone value stays a lone value."""
 
-    def __init__(self, option_strings: list[str], dest: str, **options: Any) -> None:
-        super().__init__(option_strings, dest, nargs="+", **{"metavar": "N"} | options)
+    def __init__(self, option_strings: list[str], dest: str, metavar: str = "N", **options: Any) -> None:
+        super().__init__(option_strings, dest, nargs="+", metavar=metavar, **options)
 
     def __call__(self, parser: argparse.ArgumentParser, args: argparse.Namespace, words: Any, flag: Any = None) -> None:
         text = " ".join(words).strip()

@@ -144,7 +144,7 @@ def _plan(args: argparse.Namespace) -> Plan:
     forbid(args, _TIMES_ONLY, "a source of costs")
     order, costs = _own_order(args), cost_options.costs_from(args)
     least = {name: costs.options()[name][0] for name in ("micro_batch_size", "tensor_parallel")}
-    values = {"data_parallel": 1} | least | given(args, *_LAYOUT, "schedule", *_ORDER)
+    values: dict[str, Any] = {"data_parallel": 1} | least | given(args, *_LAYOUT, "schedule", *_ORDER)
     if order is not None:
         v_shaped = order.chunks == 2 * order.ranks > 2 and order.placement[-1] == 0
         family = "zb-v" if v_shaped else "interleaved-zb" if order.splits_backward else "interleaved-1f1b"

@@ -11,6 +11,7 @@ from schedule_model.command import Recipes, model_options
 from schedule_model.command.arguments import Parser, checked_outputs, given, path
 from schedule_model.errors import UserError
 from schedule_model.planning.plans import MOST_VERIFIED, Plan, runnable_profile
+from schedule_model.result import Result
 from schedule_model.wording import size_text, table, time_text
 
 if TYPE_CHECKING:
@@ -100,7 +101,7 @@ def _write(checks: list["Verification"], output: Path, ending: str) -> None:
         figures = {"format": "schedule-verification", "version": 1, "plans": [check.to_dict() for check in checks]}
         write_text(output, json.dumps(figures) + "\n")
         return
-    timelines = {}
+    timelines: dict[str, Result] = {}
     for place, check in enumerate(checks, 1):
         timelines |= check.timelines(f"{place}. " if len(checks) > 1 else "")
     pictures.save(output, timelines)

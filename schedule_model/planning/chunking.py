@@ -32,7 +32,7 @@ class Chunks:
             return np.add.reduceat(layers[column], edges[:-1])
 
         def by_rank(column: str) -> Floats:
-            return np.bincount(placement, by_chunk(column))
+            return np.bincount(placement, by_chunk(column)).astype(float)
 
         names = ("forward", "backward", "backward_input", "backward_weight", "recompute")
         times: dict[str, Any] = {name: by_chunk(f"{name}_ms") for name in names}
@@ -101,7 +101,7 @@ def fitting_edges(
         chunks.placement, np.diff(activation[chunks.edges]) * in_flight + np.diff(resident[chunks.edges])
     )
     room = limit - (during[peaks] - counted)
-    return _descend(chunks.edges, chunks.placement, total, activation, resident, in_flight, room)
+    return _descend(chunks.edges, chunks.placement, total, activation, resident, in_flight.astype(float), room)
 
 
 def _descend(

@@ -90,7 +90,9 @@ class Plan:
         costs: Costs = analytic.ShapeCosts.from_fields(source) if from_shape else Profile.from_fields(source)
         entry, parts = stored.object("layout"), [part for part in fields(Layout) if part.name != "partition"]
         entry.refuse_unknown([part.name for part in parts])
-        values = {part.name: entry.flag(part.name) if part.type is bool else entry[part.name] for part in parts}
+        values: dict[str, Any] = {
+            part.name: entry.flag(part.name) if part.type is bool else entry[part.name] for part in parts
+        }
         chunks = stored.objects("chunks", MOST_CHUNKS)
         names = [chunk.items("layers", MOST_LAYERS) for chunk in chunks]
         ranks = [chunk.count("rank", MOST_RANKS, least=0) for chunk in chunks]
@@ -185,7 +187,11 @@ def assemble(costs: Costs, layout: Layout, chunks: Chunks, schedule: Schedule) -
 
 
 def _simulated(schedule: Schedule, chunks: Chunks, **options: Any) -> Result:
-    arguments = chunks.times | {"pairs": "sequential", "grad_reduce": chunks.grad_reduce, "optimizer": chunks.optimizer}
+    arguments: dict[str, Any] = chunks.times | {
+        "pairs": "sequential",
+        "grad_reduce": chunks.grad_reduce,
+        "optimizer": chunks.optimizer,
+    }
     return replace(simulate(schedule, **arguments | options), memory=chunks.memory, physical=True)
 
 

@@ -112,7 +112,7 @@ class Space:
             self.refused[f"ranks times chunks_per_rank is more than the model's {layers} layers"] += 1
             return []
         shaped = isinstance(self.costs, ShapeCosts)
-        savings = {
+        savings: dict[str, Any] = {
             "sequence_parallel": shaped and self.sequence_parallel and values["tensor_parallel"] > 1,
             "shard_optimizer": shaped and self.shard_optimizer and values["data_parallel"] > 1,
         }

@@ -109,7 +109,7 @@ class _Layer:
         self.given, self.setting, self.weights = inputs, setting, trainable(self.chunk)
         self.optimizer = optimizer_for(self.weights)
         self.loss = model.loss if name == next(reversed(model.layers)) else None
-        self.target = setting.place(model.target, device) if self.loss else None
+        self.target: Any = setting.place(model.target, device) if self.loss else None
 
         # Saved tensors often share storage, and the weights among them are not activations.
         saved: dict[int, int] = {}

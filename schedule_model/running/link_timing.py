@@ -37,7 +37,7 @@ def time_link(
     pair = LayeredModel(list(model.layers.values())[first : first + 2], inputs[first], torch.zeros(1), _any_loss)
     # The first and the last rank, so that under torchrun the link is one between nodes.
     members = sorted({0, ranks - 1})
-    group = dist.new_group(members)
+    group: Any = dist.new_group(members)
     schedule = make_schedule("interleaved-1f1b", len(members), 2 // len(members), microbatches=_MICROBATCHES)
     steps = []
     if rank in members:

@@ -118,7 +118,8 @@ class _Segment(nn.Module):
 
         # Lists keep these modules from being registered: their other weights belong to other layers.
         self._around = list(dict.fromkeys(call.module for call in partly))
-        self._ends = [scope.module, entry.module if entry and entry is not scope else None, stop and stop.module]
+        entered = entry.module if entry and entry is not scope else None
+        self._ends = (scope.module, entered, stop.module if stop else None)
         self._arguments = tree_map(self._store, scope.arguments)
         self._answers: dict[nn.Module, list[Any]] = {}
         for call in skipped:
@@ -149,7 +150,6 @@ class _Segment(nn.Module):
             return getattr(self, leaf.buffer) if isinstance(leaf, _Stored) else leaf
 
         scope, entry, stop = self._ends
-        assert scope is not None
         args, kwargs = tree_map(restore, self._arguments)
         with ExitStack() as stack:
             for module in self._around:

@@ -74,7 +74,7 @@ class Trace:
                 )
                 stack.enter_context(module.register_forward_hook(self._leave))
             stack.enter_context(torch.enable_grad())
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None))
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing))
             output = model(example)
         for buffer, before in buffers:
             buffer.detach().copy_(before)

@@ -125,7 +125,7 @@ class _Trial:
         layout = plan.layout
         grid = np.arange(layout.devices).reshape(layout.data_parallel, layout.ranks)
         own, _ = dist.new_subgroups_by_enumeration(grid.tolist())
-        self.replicas = dist.new_subgroups_by_enumeration(grid.T.tolist())[0] if layout.data_parallel > 1 else None
+        self.replicas: Any = dist.new_subgroups_by_enumeration(grid.T.tolist())[0] if layout.data_parallel > 1 else None
         self.pipeline = Pipeline(
             model, plan.chunk_layers, plan.schedule, setting, device, own, layout.recompute == "full"
         )
@@ -145,7 +145,8 @@ class _Trial:
         pipeline.step()
         gradients = [weight.grad for weight in self.weights if weight.grad is not None]
         if self.replicas is not None:
-            for work in [dist.all_reduce(gradient, group=self.replicas, async_op=True) for gradient in gradients]:
+            works: list[Any] = [dist.all_reduce(each, group=self.replicas, async_op=True) for each in gradients]
+            for work in works:
                 work.wait()
             for gradient in gradients:
                 gradient /= self.plan.layout.data_parallel
