@@ -17,7 +17,7 @@ class Device:
         link_bandwidth: To the other devices of its node.
         network_bandwidth: To other nodes.
         matmul_efficiency, memory_efficiency, link_efficiency: The share of each peak that is reached. The defaults
-            were fitted to published A100 runs; docs/schedule-results.md lists them.
+            were fitted to published A100 runs; docs/schedule.md lists them.
         latency_ms: Of a transfer or a collective.
     """
 

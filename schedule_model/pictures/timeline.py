@@ -11,7 +11,7 @@ from schedule_model.pictures.perfetto import KIND_NAMES
 from schedule_model.result import Result
 from schedule_model.wording import size_text, time_text
 
-_WIDTH, _LEFT, _RIGHT = 1200, 64, 96
+_WIDTH, _LEFT, _RIGHT = 1200, 64, 104
 _ACTIONS, _MEMORY, _LANE = 22, 14, 42
 # For each kind, a strong shade and a pale one, which a rank's chunks take in turn.
 _COLOURS = (("#2b6cb0", "#9cc3ec"), ("#1f7a5a", "#9bd8bf"), ("#0f7f8c", "#97d9e0"), ("#b45f06", "#f5c58a"))
@@ -57,7 +57,7 @@ def _panel(title: str, result: Result, longest: float) -> Iterator[str]:
     schedule, scale = result.schedule, (_WIDTH - _LEFT - _RIGHT) / longest
     heading = f"{title}: step {time_text(result.step_time, result.physical)}, bubble {result.bubble_rate:.1%}"
     yield _text(_LEFT, 18, heading, 'font-size="14" font-weight="600"')
-    yield _text(_WIDTH - _RIGHT + 8, 18, "peak memory", 'fill="#666"')
+    yield _text(_WIDTH - _RIGHT + 8, 18, "predicted peak", 'fill="#666"')
     bottom = 28 + _LANE * schedule.ranks
     for time in _ticks(longest):
         x = _LEFT + time * scale
