@@ -7,12 +7,15 @@ import pytest
 from tests.helpers import REPOSITORY
 
 SOURCES = sorted(
-    path for package in ("lit_tasks", "datamodules", "callbacks") for path in (REPOSITORY / package).rglob("*.py")
+    path
+    for package in ("lit_tasks", "datamodules", "callbacks", "schedule_model")
+    for path in (REPOSITORY / package).rglob("*.py")
 )
 FORBIDDEN = {
     "lit_tasks": {"cli", "callbacks", "datamodules"},
     "datamodules": {"cli", "callbacks"},
     "callbacks": {"cli", "datamodules"},
+    "schedule_model": {"cli", "callbacks", "datamodules", "lit_tasks", "lightning"},
 }
 
 
