@@ -1,4 +1,4 @@
-"""Parity with MindSpeed's simulator, PyTorch's orders, and recorded runs. `reference/README.md` describes the files."""
+"""Parity with MindSpeed's simulator, PyTorch's orders, and recorded runs. tests/reference/schedule has the files."""
 
 import json
 from pathlib import Path
@@ -6,7 +6,20 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from schedule_model import DeadlockError, Schedule, UserError, make_schedule, simulate
+from schedule_model import (
+    SCHEDULES,
+    DeadlockError,
+    Layout,
+    Profile,
+    Schedule,
+    UserError,
+    estimate,
+    make_schedule,
+    read_mindspeed,
+    simulate,
+)
+from schedule_model.checks import Fields
+from tests.reference.schedule import papers
 
 TORCH_NAMES = {
     "GPipe": "gpipe",
@@ -85,3 +98,63 @@ def test_recorded_gloo_runs_are_predicted():
         assert predicted == pytest.approx(run["predicted_ms"], abs=0.05)
         errors.append(abs(predicted / np.median(run["measured_steps_ms"]) - 1))
     assert len(errors) == 13 and np.mean(errors) < 0.05 and max(errors) < 0.10
+
+
+@pytest.mark.parametrize("case", reference("original_cases")["profile_cases"])
+def test_mindspeeds_profile_gives_the_corrected_iteration(case):
+    Path("profile.json").write_text(json.dumps(case["profile"]), encoding="utf-8")
+    tokens, size, hidden = case["activation_shape"]
+    costs = read_mindspeed("profile.json", case["num_layers"], hidden, tokens, size)
+    batch = case["global_batch_size"] // case["data_parallel"]
+    whole = estimate(costs, Layout("1f1b", 1, batch, size))
+    assert whole.layout.microbatches == case["corrected"]["microbatches"]
+    assert 1000 * whole.step_ms == pytest.approx(case["corrected"]["iteration_us"], rel=1e-9)
+    original = case["original"]
+    assert 1000 * whole.result.duration[:2] == pytest.approx([original["forward_us"], original["backward_us"]])
+
+    cut = estimate(costs, Layout("interleaved-1f1b", 2, batch, size, chunks_per_rank=2)).result
+    assert sum(cut.busy) == pytest.approx(whole.step_ms)
+    assert 1000 * (cut.starts[1][0] - cut.duration[0]) == pytest.approx(original["send_recv_us"])
+
+
+@pytest.mark.parametrize(("rows", "chunks"), [(papers.ZERO_BUBBLE, 1), (papers.ZERO_BUBBLE_V, 2)])
+def test_the_zero_bubble_papers_rates_reproduce(rows, chunks):
+    assert [row.named_rates(chunks) for row in rows] == [row.named for row in rows]
+
+
+SEARCHES = [(row, "zb-search", at + 1, row.searched[at]) for row in papers.ZERO_BUBBLE for at in (0, 1)]
+SEARCHES += [(row, "zb-v-search", 2, row.searched[0]) for row in papers.ZERO_BUBBLE_V]
+
+
+@pytest.mark.parametrize(("row", "name", "in_flight", "published"), SEARCHES)
+def test_the_search_matches_or_beats_the_papers(row, name, in_flight, published):
+    result, limit = row.search(name, in_flight)
+    assert max(result.peak_memory) <= limit
+    assert round(result.span_bubble_rate, 4) <= published
+
+
+def test_published_iteration_times_are_predicted():
+    errors = np.abs([run.error() for run in papers.FITTED + papers.HELD_OUT])
+    assert len(errors) == 18 and errors.mean() < 0.036 and errors.max() < 0.088
+
+
+@pytest.mark.parametrize(
+    ("row", "plain", "selective"), [(1, 59.25, 9.5625), (3, 66.84375, 12.3515625), (4, 131.25, 26.5625)]
+)
+def test_published_activation_sizes_reproduce(row, plain, selective):
+    run = papers.FITTED[row]
+    for plan, gib in ((run._replace(recompute="none").plan(), plain), (run.plan(), selective)):
+        layers = plan.result.peak_in_flight[0] * run.layers // plan.layout.chunks
+        assert layers * plan.costs.layers(plan.layout)[1].activation_bytes == gib * 2**30
+
+
+@pytest.mark.parametrize("name", ["recorded_llama"])
+def test_our_profile_predicts_the_runs_recorded_after_it(name):
+    recorded = reference(name)
+    costs, runs = Profile.from_fields(Fields(recorded["profile"], name)), recorded["runs"]
+    assert [run["layout"]["schedule"] for run in runs] == list(SCHEDULES)
+    predicted = np.array([estimate(costs, Layout(**run["layout"])).step_ms for run in runs])
+    measured = np.array([np.median(run["steps_ms"]) for run in runs])
+    errors = np.abs(predicted / measured - 1)
+    assert errors.mean() < 0.05 and errors.max() < 0.10
+    assert measured[predicted.argmin()] < 1.05 * measured.min()
