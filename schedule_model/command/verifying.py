@@ -1,6 +1,7 @@
 """`lightning schedule verify`."""
 
 import json
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -86,7 +87,9 @@ def _text(checks: list["Verification"]) -> str:
             + (f"{behind:.1%} behind the fastest." if behind else "fastest.")
         )
     worst = max(checks, key=lambda check: abs(check.error))
-    if abs(worst.error) > _WORTH_A_NOTE:
+    if note := _crowding(worst.plan):
+        lines.append(note)
+    elif abs(worst.error) > _WORTH_A_NOTE:
         drifted = abs(worst.replayed_ms / worst.measured_ms - 1) < abs(worst.error) / 2
         lines.append(
             "The layers ran at another pace than in the profile. Profile again, and verify, on an idle machine."
@@ -94,6 +97,16 @@ def _text(checks: list["Verification"]) -> str:
             else "Much of the error lies between the actions, as it does when they take only a few milliseconds."
         )
     return "\n".join(lines).strip()
+
+
+def _crowding(plan: Plan) -> str | None:
+    from schedule_model.running.layered import cores
+
+    run, ranks = runnable_profile(plan).run, plan.layout.devices
+    threads, local = run.get("threads") or 1, int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    if run.get("device") != "cpu" or local * threads <= cores():
+        return None
+    return f"{local} ranks of {threads} thread(s) shared {cores()} core(s). Profile with --ranks {local} to match."
 
 
 def _write(checks: list["Verification"], output: Path, ending: str) -> None:

@@ -38,6 +38,9 @@ class Chunks:
         times: dict[str, Any] = {name: by_chunk(f"{name}_ms") for name in names}
         activation, kept = by_chunk("activation_bytes"), by_chunk("kept_bytes")
         if costs.buffers_transfers:
+            # A later chunk whose input needs no gradient does its whole backward in I.
+            whole = layers["backward_input_ms"][edges[:-1]] == 0
+            times["backward_input"][whole], times["backward_weight"][whole] = times["backward"][whole], 0.0
             # Nothing needs the first chunk's input gradient, so PyTorch leaves its whole backward to W.
             times["backward_input"][0], times["backward_weight"][0], kept[0] = 0.0, times["backward"][0], activation[0]
         sent = layers["output_bytes"][edges[1:-1] - 1]

@@ -177,5 +177,5 @@ class _Layer:
             self.optimizer.step()
 
     def cost(self, forward: float, backward: float, inputs: float, weights: float, update: float) -> LayerCost:
-        times = {"backward_input_ms": inputs, "backward_weight_ms": weights, "optimizer_ms": update}
+        times = {"backward_input_ms": inputs * self.splits, "backward_weight_ms": weights, "optimizer_ms": update}
         return replace(self.sizes, forward_ms=forward, backward_ms=backward, **times)

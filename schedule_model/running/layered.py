@@ -102,14 +102,28 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+class _ContiguousGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, value: Tensor) -> Tensor:
+        return value.view_as(value)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> Tensor:
+        return gradients[0].contiguous()
+
+
 class Chunk(nn.Module):
     """Consecutive layers as one pipeline stage."""
 
     def __init__(self, layers: Iterable[nn.Module], setting: Setting, recompute: bool = False) -> None:
         super().__init__()
         self.layers, self.setting, self.recompute = nn.ModuleList(layers), setting, recompute
+        self.inputs_need_gradients = False
 
     def forward(self, *values: Tensor) -> Tensor | Tensors:
+        self.inputs_need_gradients = any(value.requires_grad for value in values)
+        # An input's gradient is sent too.
+        values = tuple(_ContiguousGradient.apply(value) if value.requires_grad else value for value in values)
         # What arrives from another rank is a leaf, which autograd forbids to change in place.
         if getattr(self.layers[0], "inplace", False):
             values = tuple(value.clone() for value in values)

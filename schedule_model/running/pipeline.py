@@ -47,7 +47,16 @@ class Clock:
         return (np.array(rest) - first) * 1e3
 
 
-class _TimedStage(PipelineStage):
+class Stage(PipelineStage):
+    """A `Chunk` as a stage. Above frozen layers PyTorch's split would lose its gradients, so there I does all of it."""
+
+    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_first and not self.submod.inputs_need_gradients:
+            self.dw_builder = lambda: lambda: None
+        return super().backward_one_chunk(*args, **kwargs)
+
+
+class _TimedStage(Stage):
     clock: Clock
 
     def _timed(self, action: Any, *args: Any, **kwargs: Any) -> Any:

@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import json
+import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from schedule_model.checks import MOST_LAYERS, count
 from schedule_model.errors import UserError, first_line
 from schedule_model.running.layered import LayeredModel
 from schedule_model.running.splitting import split_layers
+from schedule_model.wording import size_text
 
 
 def from_function(place: str, micro_batch_size: int) -> LayeredModel:
@@ -69,10 +72,25 @@ def from_transformers(settings: dict[str, Any], sequence_length: int, micro_batc
             f"A {config.model_type} model is not a causal or masked language model. Profile an image model with "
             "--config classify --model.backbone NAME, and any other from your own function with --function."
         )
+    count("num_hidden_layers", getattr(config, "num_hidden_layers", 1), MOST_LAYERS)
+    with torch.device("meta"):
+        weights = family.from_config(config, trust_remote_code=False).num_parameters()
+    _check_host_memory(weights, micro_batch_size * sequence_length * config.vocab_size)
     model = _Logits(family.from_config(config, dtype=torch.float32, trust_remote_code=False)).train()
     tokens, target = torch.randint(config.vocab_size, (2, micro_batch_size, sequence_length))
     layers = {name.removeprefix("network."): layer for name, layer in split_layers(model, tokens).items()}
     return LayeredModel(layers, tokens, target, _token_loss)
+
+
+def _check_host_memory(weights: int, logits: int) -> None:
+    if not hasattr(os, "sysconf"):
+        return
+    needed, present = 4 * (weights + logits), os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if needed > present:
+        raise UserError(
+            f"The model's {weights:,} weights and {logits:,} logits take {size_text(needed)}, and this machine has "
+            f"{size_text(present)}. Profile a smaller micro-batch, or plan from the model's --shape."
+        )
 
 
 class _Logits(nn.Module):

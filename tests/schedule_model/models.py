@@ -17,6 +17,21 @@ def wide(micro_batch_size):
     return perceptron(micro_batch_size, 2048)
 
 
+class Transposing(nn.Module):
+    """Its input's gradient is not contiguous."""
+
+    def forward(self, value):
+        return (torch.eye(value.shape[1]) @ value.T.contiguous()).T
+
+
+def fine_tuned(micro_batch_size):
+    model = perceptron(micro_batch_size)
+    layers = list(model.layers.values())
+    layers[0].requires_grad_(False)
+    layers[1:] = [nn.Sequential(Transposing(), layer) for layer in layers[1:]]
+    return LayeredModel(layers, model.inputs, model.target, model.loss)
+
+
 def fails_on_the_last_rank(micro_batch_size):
     if dist.get_rank() == 1:
         raise KeyError("no such block")

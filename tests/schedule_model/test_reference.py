@@ -148,10 +148,9 @@ def test_published_activation_sizes_reproduce(row, plain, selective):
         assert layers * plan.costs.layers(plan.layout)[1].activation_bytes == gib * 2**30
 
 
-@pytest.mark.parametrize("name", ["recorded_llama"])
-def test_our_profile_predicts_the_runs_recorded_after_it(name):
-    recorded = reference(name)
-    costs, runs = Profile.from_fields(Fields(recorded["profile"], name)), recorded["runs"]
+def test_our_profile_predicts_the_runs_recorded_after_it():
+    recorded = reference("recorded_llama")
+    costs, runs = Profile.from_fields(Fields(recorded["profile"], "recorded")), recorded["runs"]
     assert [run["layout"]["schedule"] for run in runs] == list(SCHEDULES)
     predicted = np.array([estimate(costs, Layout(**run["layout"])).step_ms for run in runs])
     measured = np.array([np.median(run["steps_ms"]) for run in runs])

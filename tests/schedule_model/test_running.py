@@ -1,6 +1,7 @@
 """Profile and verify, in real processes."""
 
 import json
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from schedule_model.running.sources import from_transformers
 from tests.helpers import write
 from tests.schedule_model import models
 
-FUNCTION = ("--function", f"{models.__file__}:perceptron")
+FUNCTION = ("--function", f"{models.__file__}:fine_tuned")
 QUICK = ("--device", "cpu", "--threads", 1, "--rounds", 1, "--output", "profile.json")
 SIZES = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 32, "vocab_size": 50}
 RECIPES = {
@@ -43,12 +44,13 @@ def test_two_ranks_train_as_one_process_does_under_every_schedule(run):
     estimate(costs, Layout("1f1b", 2, 20, 2, recompute="full")).save("plans/recomputing.json")
     estimate(costs, Layout("1f1b", 2, 2, 2)).save("plans/one-microbatch.json")
     estimate(costs, Layout("1f1b", 1, 20, 2, data_parallel=2)).save("plans/replicas.json")
+    estimate(costs, Layout("zb-v", 2, 20, 2, partition=(1, 1, 1, 2))).save("plans/above-frozen-layers.json")
     assert "Add --function" in run("schedule", "verify", "plans", status=1).err
 
     printed = run("schedule", "verify", "plans", *FUNCTION, "--steps", 2, "--output", "runs.json", "runs.html").out
     runs = json.loads(Path("runs.json").read_text(encoding="utf-8"))["plans"]
     assert {each["layout"]["schedule"] for each in runs} == {*SCHEDULES, "zb-search", "zb-v-search"}
-    expected = models.in_one_process(build_model(models.perceptron, 2))
+    expected = models.in_one_process(build_model(models.fine_tuned, 2))
     for each in runs:
         assert (each["loss"], each["gradient_norm"]) == pytest.approx(expected, rel=1e-5), each["layout"]
         assert len(each["steps_ms"]) == 2 and f"{each['error']:+.1%}" in printed
@@ -102,6 +104,13 @@ def test_a_transformers_model_is_cut_between_its_blocks(run, family, block):
     blocks = [costs.by_size[1][costs.layer_names.index(block.format(number))] for number in range(2)]
     assert all(block.output_bytes == 8 * 16 * 4 for block in blocks)
     assert all(min(block.backward_input_ms, block.backward_weight_ms) > 0 for block in blocks)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no sysconf to tell its memory")
+def test_a_model_beyond_the_machines_memory_is_refused_before_it_is_built(run):
+    write(Path("config.json"), json.dumps(SIZES | {"model_type": "llama", "hidden_size": 2**20}))
+    options = ["--transformers", "config.json", "--sequence_length", 8, *QUICK, "--ranks", 1]
+    assert "plan from the model's --shape" in run("schedule", "profile", *options, status=1).err
 
 
 def test_split_layers_have_the_models_gradients_and_each_weight_once():
