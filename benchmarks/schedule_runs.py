@@ -54,8 +54,8 @@ def main() -> None:
     print(costs.description)
     measured = np.array([check.measured_ms for check in checks])
     predictions = {"profiled beforehand": [check.plan.step_ms for check in checks]}
-    if checks[0].reprofiled_ms is not None:
-        predictions["profiled between the steps"] = [check.reprofiled_ms for check in checks]
+    if fresh := [check.reprofiled_ms for check in checks if check.reprofiled_ms is not None]:
+        predictions["profiled between the steps"] = fresh
     errors = np.array(list(predictions.values())) / measured - 1
     for name, time, own in zip(SCHEDULES, measured, errors.T, strict=True):
         print(f"{name:18} {time:6.1f} ms, error", *(f"{error:+.1%}" for error in own))

@@ -9,7 +9,7 @@ Both sides make the order and then time it.
 
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import perf_counter
 
@@ -68,7 +68,7 @@ def ours(ranks: int, local: int, microbatches: int, noise: Noise | None = None) 
     return simulate(schedule, FORWARD, BACKWARD, comm=COMM, send="blocking", noise=noise).makespan
 
 
-def median_seconds(works: list[Callable[[], object]], repeats: int, calls: int = 1) -> list[float]:
+def median_seconds(works: Sequence[Callable[[], object]], repeats: int, calls: int = 1) -> list[float]:
     """The works take turns of so many calls, so that a change in the machine's pace touches all alike."""
     seconds = np.zeros((repeats, len(works)))
     for repeat, place in np.ndindex(seconds.shape):

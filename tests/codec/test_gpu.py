@@ -22,9 +22,7 @@ def test_a_codec_learns_and_reopens_on_the_cpu(precision):
     options = {"precision": precision, "gradient_clip_val": 10, "callbacks": [RunCheckpoints()]}
     fitted(tiny(lr=0.003, discriminator_start=80), data(epoch_size=200), **CUDA, **options)
     scores = metrics(".")
-    assert (
-        scores["val/mel_distance"] < 0.6 * scores["baseline/mel_distance"]
-    )
+    assert scores["val/mel_distance"] < 0.6 * scores["baseline/mel_distance"]
     on_cpu = trainer().validate(lit_tasks.load("checkpoints/best.ckpt"), data(), verbose=False)[0]
     assert on_cpu["val/mel_distance"] == pytest.approx(scores["val/mel_distance"], abs=0.05)
 

@@ -8,9 +8,20 @@
     transcriptions, with the layouts of Megatron-LM's examples/sc21/run_table_1.sh.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from schedule_model import Device, Layout, ShapeCosts, Transformer, estimate, make_schedule, search_schedule, simulate
+from schedule_model import (
+    Device,
+    Layout,
+    Plan,
+    Result,
+    ShapeCosts,
+    Transformer,
+    estimate,
+    make_schedule,
+    search_schedule,
+    simulate,
+)
 
 
 class Profiled(NamedTuple):
@@ -27,19 +38,22 @@ class Profiled(NamedTuple):
     named: tuple[float, ...]
     searched: tuple[float, ...]
 
-    def times(self, chunks=1):
+    def times(self, chunks: int = 1) -> dict[str, Any]:
         parts = {name: chunks * getattr(self, name) for name in ("forward", "backward_input", "backward_weight")}
         return parts | {"comm": self.comm}
 
-    def named_rates(self, chunks):
+    def named_rates(self, chunks: int) -> tuple[float, ...]:
         orders = [
             make_schedule(name, self.ranks, microbatches=self.microbatches) for name in ("1f1b", "zb-h1", "zb-h2")
         ]
         return tuple(round(simulate(order, **self.times(chunks)).span_bubble_rate, 4) for order in orders)
 
-    def search(self, name, in_flight):
+    def search(self, name: str, in_flight: int) -> tuple[Result, int]:
         """Return the result of our search, and its limit: the activations of `in_flight` forwards a rank."""
-        sizes = {"activation": 34 * self.hidden + 5 * self.heads * 1024, "activation_kept": 32 * self.hidden}
+        sizes: dict[str, Any] = {
+            "activation": 34 * self.hidden + 5 * self.heads * 1024,
+            "activation_kept": 32 * self.hidden,
+        }
         limit, given = in_flight * self.ranks * sizes["activation"], self.times() | sizes
         order = search_schedule(
             name, self.ranks, microbatches=self.microbatches, memory=limit, objective="longest_span", **given
@@ -87,18 +101,18 @@ class Run(NamedTuple):
     tflops: float = 0.0
 
     @property
-    def measured_seconds(self):
+    def measured_seconds(self) -> float:
         tokens = self.batch * 2048
         flops = tokens * self.hidden * (4 * self.layers * (24 * self.hidden + 4 * 2048) + 6 * 51_200)
         return self.seconds or flops / (self.tflops * 1e12 * self.tensor * self.ranks * self.data)
 
-    def plan(self, device=None):
+    def plan(self, device: Device | None = None) -> Plan:
         costs = ShapeCosts(Transformer(self.layers, self.hidden, self.heads, 2048), device or Device.load("a100-80gb"))
         sizes = (self.ranks, self.batch, self.micro, self.chunks, self.data, self.tensor)
         name = "interleaved-1f1b" if self.chunks > 1 else "1f1b"
         return estimate(costs, Layout(name, *sizes, self.recompute, sequence_parallel=self.recompute == "selective"))
 
-    def error(self, device=None):
+    def error(self, device: Device | None = None) -> float:
         return self.plan(device).step_ms / 1000 / self.measured_seconds - 1
 
 
