@@ -18,7 +18,9 @@ from schedule_model.zero_bubble import SEARCHED
 Sizes = int | Sequence[int] | None
 Names = str | Sequence[str] | None
 
-_MOST_LAYOUTS = 100_000
+# Beyond these, a search would take minutes. `estimate` still predicts any one layout.
+_MOST_LAYOUTS, _MOST_SEARCHED_CHUNKS = 30_000, 512
+_MOST_FORWARDS, _MOST_FORWARDS_TO_REORDER = 300_000, 50_000
 _MOST_CHUNKS_PER_RANK = 16
 # Beyond this, a number of chunks is tried only if it divides the layers.
 _ALWAYS_TRIED = 4
@@ -111,16 +113,20 @@ class Space:
         if values["ranks"] * values["chunks_per_rank"] > (layers := len(self.costs.layer_names)):
             self.refused[f"ranks times chunks_per_rank is more than the model's {layers} layers"] += 1
             return []
+        chunks = values["ranks"] * values["chunks_per_rank"]
+        forwards = chunks * self.global_batch // (values["micro_batch_size"] * values["data_parallel"])
+        most = _MOST_FORWARDS_TO_REORDER if schedule in SEARCHED else _MOST_FORWARDS
+        if chunks > _MOST_SEARCHED_CHUNKS or forwards > most:
+            self.refused[
+                f"a step has over {_MOST_SEARCHED_CHUNKS} chunks or {most:,} forwards, too many to search"
+            ] += 1
+            return []
         shaped = isinstance(self.costs, ShapeCosts)
         savings: dict[str, Any] = {
             "sequence_parallel": shaped and self.sequence_parallel and values["tensor_parallel"] > 1,
             "shard_optimizer": shaped and self.shard_optimizer and values["data_parallel"] > 1,
         }
-        try:
-            layout = Layout(schedule, global_batch=self.global_batch, **values, **savings)
-        except UserError:
-            self.refused["the order has too many actions to simulate"] += 1
-            return []
+        layout = Layout(schedule, global_batch=self.global_batch, **values, **savings)
         if layout.sequence_parallel and self.costs.objection(layout):
             layout = replace(layout, sequence_parallel=False)
         if reason := self.costs.objection(layout):

@@ -101,6 +101,7 @@ def test_mindspeeds_profile_plans_any_number_of_chunks(schedule):
             "does not divide the heads",
         ),
         (f"plan {SHAPE} --devices 8 --global_batch 8 --ranks 3", "devices is 8, which is not"),
+        (f"plan {SHAPE} --devices 2 --global_batch 16000000", "too many to search"),
         (f"plan {SHAPE} --devices 17 --global_batch 8", "No layout is possible"),
         (f"plan {SHAPE} --devices 1000000000 --global_batch 8", "devices is 1000000000"),
         (f"plan {SHAPE} --devices 2 --global_batch 8 --memory_gib 1", "No layout was found that fits in 1.0 GiB"),

@@ -100,7 +100,7 @@ def test_the_table_says_why_the_others_lost_or_did_not_fit():
     rows = {line.split()[1]: line for line in str(ranking).split("\n\n")[0].splitlines()[1:]}
     assert rows[ranking.best.layout.schedule].endswith("fastest")
     assert rows["gpipe"].endswith("does not fit") and rows["1f1b"].endswith("more waiting")
-    recomputing = plan(SMALL, 4, 64, ranks=4, micro_batch_size=1, recompute=["none", "full"], memory_gib=16)
+    recomputing = plan(SMALL, 4, 64, ranks=4, micro_batch_size=1, recompute=["none", "full"], memory_gib=38)
     assert any(recomputing.verdict(each).endswith("more recomputation") for each in recomputing.plans)
 
 
