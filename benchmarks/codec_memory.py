@@ -1,8 +1,8 @@
 """Compare the peak memory of coding a one-hour file and a six-minute one, each in a process of its own (not Windows).
 
-    python -m benchmarks.codec_memory [--ckpt_path CKPT]
+    python -m benchmarks.codec_memory [--config codec]
 
-Without a checkpoint it uses a full-size 24 kHz codec with random weights.
+The codec is a recipe after one step. A small one is the stricter test, since its weights hide less of any growth.
 """
 
 import argparse
@@ -33,19 +33,19 @@ def _write_noise(path: Path, minutes: int) -> None:
             file.write(random.normal(0, 0.1, (_RATE, 2)))
 
 
-def _random_codec(run: Path) -> Path:
+def _young_codec(recipe: str, run: Path) -> Path:
     data = ["--data.demo", True, "--data.batch_size", 2, "--data.val_segments", 1]
-    _peak_megabytes("fit", "--config", "codec", *data, "--trainer.max_steps", 1, "--trainer.default_root_dir", run)
+    _peak_megabytes("fit", "--config", recipe, *data, "--trainer.max_steps", 1, "--trainer.default_root_dir", run)
     return run / "checkpoints/best.ckpt"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ckpt_path", type=Path)
-    checkpoint = parser.parse_args().ckpt_path
+    parser.add_argument("--config", default="codec-small")
+    recipe = parser.parse_args().config
     peaks: dict[str, list[float]] = {"encode": [], "decode": []}
     with tempfile.TemporaryDirectory() as folder:
-        model = ["--ckpt_path", checkpoint or _random_codec(Path(folder, "run"))]
+        model = ["--ckpt_path", _young_codec(recipe, Path(folder, "run"))]
         source, codes, heard = (Path(folder, name) for name in ("source.wav", "codes.ltc", "heard.wav"))
         for minutes in (6, 60):
             _write_noise(source, minutes)
