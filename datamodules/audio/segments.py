@@ -26,7 +26,8 @@ def hold_out(clips: list[Clip], fraction: float, seed: int) -> tuple[list[Clip],
     order = sorted(distinct, key=lambda digest: hashlib.sha256(f"{seed} {digest}".encode()).digest())
     audible = [digest for digest in order if distinct[digest].info.peak > 0] or order
     goal = fraction * sum(clip.seconds for clip in distinct.values())
-    chosen, seconds = set(), 0.0
+    chosen: set[str] = set()
+    seconds = 0.0
     for digest in audible:
         if seconds < goal and seconds + distinct[digest].seconds <= _OVERSHOOT * goal and len(chosen) + 1 < len(order):
             chosen.add(digest)

@@ -25,7 +25,7 @@ class _RelativeDistance(torch.autograd.Function):
         return distance / size
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         direction, size = context.saved_tensors
         return direction * (gradient / size), None
 

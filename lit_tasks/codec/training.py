@@ -141,7 +141,7 @@ class Codec(CodecTask):
             return
         if step == options.discriminator_start > 1 and options.is_adversarial(step):
             say(f"Step {step}: the warm-up is over, and the discriminators train from here on.")
-        for_generator, for_discriminators = self.optimizers()  # type: ignore[misc]
+        for_generator, for_discriminators = self.optimizers()  # type: ignore[attr-defined]
         steps.step(for_generator, [for_discriminators] if options.is_adversarial(step) else [])
         with torch.autocast(self.device.type, enabled=False):
             quantizer.update(options.revive_below)

@@ -53,7 +53,7 @@ class ManualSteps:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")  # its optimizer may be waiting
             for config in self._module.trainer.lr_scheduler_configs:
-                config.scheduler.step()
+                config.scheduler.step()  # type: ignore[call-arg]
         self._module.zero_grad()
 
     def clip(self, optimizer: torch.optim.Optimizer) -> None:
