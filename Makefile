@@ -15,8 +15,11 @@ $(INSTALLED): pyproject.toml
 
 demo: $(INSTALLED)
 	for demo in $(DEMOS); do $(BIN)/lit-tasks fit --config $$demo-demo || exit; done
+	$(BIN)/lit-tasks schedule plan --layers 32 --hidden_size 4096 --heads 32 --sequence_length 2048 \
+		--hardware a100-80gb --devices 16 --global_batch 64 --output runs/schedule-demo/timeline.html
 	@echo "The reports are:"
 	@for demo in $(DEMOS); do ls -d "$(CURDIR)"/runs/$$demo-demo-*/report.html | tail -n 1; done
+	@echo "$(CURDIR)/runs/schedule-demo/timeline.html"
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
