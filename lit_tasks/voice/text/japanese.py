@@ -1,0 +1,44 @@
+"""Japanese to phonemes with marks for the pitch accent, by OpenJTalk."""
+
+import contextlib
+import io
+import re
+from itertools import pairwise
+
+from lit_tasks.voice.text.reading import Reading
+from lit_tasks.voice.text.symbols import without_repeated_punctuation
+
+with contextlib.redirect_stdout(io.StringIO()):  # it prints advice on optional models
+    import pyopenjtalk
+
+_SPOKEN = "A-Za-z0-9々\u3040-\u30ff\u4e00-\u9fff０-９Ａ-Ｚａ-ｚ\uff66-\uff9d"
+_MARKS = str.maketrans(dict.fromkeys("：；，·、", ",") | {"。": ".", "！": "!", "？": "?"})
+# OpenJTalk works in a buffer of fixed size.
+_LONGEST_PIECE = 500
+
+
+def read(text: str) -> Reading:
+    normalized = without_repeated_punctuation(text)
+    pieces = re.findall(rf"([{_SPOKEN}]{{1,{_LONGEST_PIECE}}})|(\S)", normalized.replace("％", "パーセント").lower())
+    phonemes = [sound for spoken, mark in pieces for sound in (_piece(spoken) if spoken else [mark.translate(_MARKS)])]
+    return Reading(phonemes, normalized)
+
+
+def _piece(text: str) -> list[str]:
+    labels = pyopenjtalk.make_label(pyopenjtalk.run_frontend(text))
+    phonemes = []
+    for label, following in pairwise(labels[1:]):
+        sound = label.partition("-")[2].partition("+")[0]
+        phonemes.append("_" if sound == "pau" else sound.lower() if sound in tuple("AEIOU") else sound)
+        here = re.search(r"/A:(-?\d+)\+(\d+)\+(\d+).*/F:(\d+)_", label)
+        if here is None:
+            continue
+        from_accent, mora, from_end, moras = map(int, here.groups())
+        next_mora = int(found[1]) if (found := re.search(r"/A:-?\d+\+(\d+)", following)) else None
+        if from_end == 1 and next_mora == 1 and phonemes[-1] in (*"aeiouN", "cl"):
+            phonemes.append("#")  # not in the table: the published weights know a phrase's end as UNK
+        elif from_accent == 0 and next_mora == mora + 1 and mora != moras:
+            phonemes.append("]")
+        elif mora == 1 and next_mora == 2:
+            phonemes.append("[")
+    return phonemes
