@@ -1,0 +1,1 @@
+"""Preparing, checking and batching the clips of one voice."""

@@ -1,0 +1,156 @@
+"""Check an experiment folder, and keep its spectrograms in the cache so that an item is one read."""
+
+import contextlib
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from datamodules.cache import cache_folder
+from datamodules.findings import Findings
+from datamodules.voice.buckets import length_fault
+from datamodules.voice.layout import Layout
+from lit_tasks.errors import UserError, listed
+from lit_tasks.media.audio import Recording
+from lit_tasks.media.files import visible_entries
+from lit_tasks.media.wav import to_pcm
+from lit_tasks.runtime.atomic import write_bytes
+from lit_tasks.runtime.console import progress
+from lit_tasks.runtime.text import read_text
+from lit_tasks.voice.batches import Clip, analyse
+from lit_tasks.voice.text.symbols import IDS
+from lit_tasks.voice.versions import STORED_HOP, STORED_RATE, Version
+
+_CACHE_VERSION = 1
+_MOST_PHONEMES = 2000
+
+
+@dataclass(frozen=True)
+class Item:
+    """
+    Attributes:
+        length: In frames of 20 ms.
+        digest: Of the audio alone, so that copies of a clip are held out together.
+        cached: The file of its tensors, named after the content of its audio and its speech features.
+    """
+
+    name: str
+    audio: Path
+    text: tuple[int, ...]
+    length: int
+    width: int
+    digest: str
+    cached: Path
+
+    def load(self) -> Clip:
+        return Clip(**safetensors.torch.load_file(self.cached), text=torch.tensor(self.text))
+
+    def pcm(self) -> Tensor:
+        return torch.from_numpy(_read_pcm(self.audio))
+
+
+def read_experiment(root: Path, version: Version, findings: Findings) -> list[Item]:
+    """Return the clips that can be trained on, by name, and report the rest."""
+    layout = Layout(root)
+    rows = _read_table(layout, findings)
+    items = []
+    for name, text in progress(sorted(rows.items()), "Checking clips", len(rows), "clip"):
+        audio, speech = layout.audio / name, layout.speech_of(name)
+        if absent := [path for path in (audio, speech) if not path.is_file()]:
+            # The original's preparation leaves these behind wherever it gave up on a clip.
+            findings.warn(f"{name} is left out: it has no file in {absent[0].parent.name}.")
+        elif fault := length_fault(audio.stat().st_size // (2 * STORED_HOP)):
+            findings.warn(f"{name} is left out: it {fault}.")
+        elif isinstance(item := _examine(name, audio, speech, text, version), str):
+            findings.fault(f"{name}: {item}")
+        else:
+            items.append(item)
+    if unlisted := [entry.name for entry in visible_entries(layout.audio) if entry.name not in rows]:
+        findings.warn(f"{layout.table.name} has no usable line for {listed(unlisted, 5)}, so they are left out.")
+    if layout.dropped.is_file() and len(lines := read_text(layout.dropped, "table", 1000).splitlines()) > 1:
+        findings.note(f"Preparation dropped {len(lines) - 1} clip(s); {layout.dropped} says why.")
+    for item in (odd := [item for item in items if item.width != items[0].width]):
+        findings.fault(
+            f"{item.name} has speech features of {item.width} channels, and {items[0].name} {items[0].width}"
+        )
+    return [item for item in items if item not in odd]
+
+
+def _read_table(layout: Layout, findings: Findings) -> dict[str, tuple[int, ...]]:
+    if not layout.root.exists():
+        raise UserError(f"The experiment folder {layout.root} does not exist.")
+    if absent := [path.name for path in (layout.table, layout.speech, layout.audio) if not path.exists()]:
+        raise UserError(
+            f"{layout.root} is not a finished experiment folder: it lacks {listed(absent)}. "
+            "Make one with: lightning prepare CLIPS --output EXPERIMENT"
+        )
+    rows: dict[str, tuple[int, ...]] = {}
+    for number, line in enumerate(read_text(layout.table, "table", 1000).split("\n"), 1):
+        fields, where = line.split("\t"), f"{layout.table.name}, line {number}"
+        if not line.strip():
+            continue
+        name, phonemes = fields[0], fields[1].split() if len(fields) > 1 else []
+        if len(fields) < 4:
+            findings.fault(f"{where} has {len(fields)} field(s), and needs 4, separated by tabs")
+        elif Path(name).name != name:
+            findings.fault(f"{where}: {name!r} is not a file's name")
+        elif unknown := [symbol for symbol in phonemes if symbol not in IDS]:
+            findings.fault(f"{where}: {listed(unknown, 3)} is not a phoneme of GPT-SoVITS")
+        elif not 0 < len(phonemes) <= _MOST_PHONEMES:
+            findings.fault(f"{where} has {len(phonemes)} phonemes, and must have 1 to {_MOST_PHONEMES}")
+        elif rows.setdefault(name, text := tuple(IDS[symbol] for symbol in phonemes)) != text:
+            findings.fault(f"{where} lists {name} again, with other phonemes")
+    return rows
+
+
+def _examine(name: str, audio: Path, speech: Path, text: tuple[int, ...], version: Version) -> Item | str:
+    digest = _digest(audio)
+    cached = cache_folder() / f"voice-{_CACHE_VERSION}" / f"{version.name}-{digest}-{_digest(speech)}.safetensors"
+    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(cached, "pt") as file:
+        width, length = file.get_slice("speech").get_shape()
+        return Item(name, audio, text, length, width, digest, cached)
+    try:
+        pcm = _read_pcm(audio)
+        features = _read_speech(speech, len(pcm) // STORED_HOP)
+    except UserError as error:
+        return str(error)
+    tensors = {key: tensor.contiguous() for key, tensor in analyse(pcm, features, version).items()}
+    try:
+        write_bytes(cached, safetensors.torch.save(tensors))
+    except UserError as error:
+        raise UserError(f"{error} LIT_TASKS_CACHE names the folder for cached features.") from error
+    return Item(name, audio, text, len(pcm) // STORED_HOP, len(features), digest, cached)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+
+
+def _read_pcm(path: Path) -> np.ndarray:
+    with Recording(path) as recording:
+        if recording.rate != STORED_RATE:
+            raise UserError(f"{path} has {recording.rate} samples a second, not {STORED_RATE}")
+        pcm = to_pcm(np.concatenate(list(recording.blocks())))
+    if fault := "is silent" if not pcm.any() else length_fault(len(pcm) // STORED_HOP):
+        raise UserError(f"{path} {fault}")
+    return pcm
+
+
+def _read_speech(path: Path, frames: int) -> Tensor:
+    try:
+        speech = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged file can fail in any way
+        raise UserError(f"{path} is damaged, or holds more than a tensor") from error
+    if not (isinstance(speech, Tensor) and speech.ndim == 3 and len(speech) == 1 and speech.is_floating_point()):
+        raise UserError(f"{path} does not hold speech features of the shape [1, channels, frames]")
+    if speech.shape[2] not in (frames - 1, frames):
+        raise UserError(f"{path} has {speech.shape[2]} frames and the audio {frames}, so it is from another recording")
+    if not speech.isfinite().all():
+        raise UserError(f"{path} holds values that are not finite")
+    return speech[0].detach()

@@ -1,0 +1,163 @@
+"""Find recordings and their transcripts: in a GPT-SoVITS list, an LJSpeech table, or .txt files beside them."""
+
+import codecs
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from pathlib import Path, PureWindowsPath
+
+from lit_tasks.errors import UserError, listed
+from lit_tasks.media.audio import is_audio_name
+from lit_tasks.media.files import files_under, readable_name, visible_entries
+from lit_tasks.runtime.text import decode_unicode, read_limited, unix_lines
+from lit_tasks.voice.text import LANGUAGES, language_code
+
+MAX_CLIPS = 500_000
+_MAX_MEGABYTES = 200
+# Explorer's "copy as path" adds quotes and direction marks, and joining files leaves byte order marks.
+_AROUND_A_PATH = " \t\"'\u00a0\u202a\u202c\ufeff"
+_LEGACY_ENCODINGS = "gbk for Chinese, cp932 for Japanese, cp949 for Korean, cp1252 for English"
+
+
+@dataclass
+class Entry:
+    """One clip. `where` names its line or file in messages, and with a `fault` it cannot be used."""
+
+    where: str
+    path: Path = field(default_factory=Path)
+    language: str = ""
+    text: str | None = None
+    speaker: str = ""
+    fault: str | None = None
+
+
+class Finder:
+    def __init__(self, language: str, encoding: str | None, audio_folder: Path | None, flags: str = "--") -> None:
+        """
+        Args:
+            language: That of transcripts which do not name their own.
+            encoding: That of text files which are not Unicode.
+            audio_folder: Where the recordings of a list are, whatever its paths say.
+            flags: How the user's options begin, for messages.
+        """
+        if (code := language_code(language)) is None:
+            raise UserError(f"{flags}language is {language!r}; choose one of {listed(LANGUAGES)}.")
+        try:
+            b" ".decode(encoding or "utf-8", "ignore")
+        except LookupError as error:
+            raise UserError(f"{flags}encoding {encoding} is unknown. Common ones are {_LEGACY_ENCODINGS}.") from error
+        if audio_folder is not None and not audio_folder.is_dir():
+            raise UserError(f"{flags}audio_folder {audio_folder} is not a folder.")
+        self._language, self._encoding, self._audio_folder, self._flags = code, encoding, audio_folder, flags
+        self._names_in = functools.cache(_audio_by_name)
+
+    def entries(self, source: Path, avoided: Path | None = None) -> list[Entry]:
+        if not source.exists():
+            raise UserError(f"{source} does not exist.")
+        if source.is_dir():
+            paths = files_under(source, is_audio_name, [], frozenset([avoided.resolve()] if avoided else []))
+            found = (self._with_transcript(path, readable_name(path.relative_to(source).as_posix())) for path in paths)
+        elif is_audio_name(source.name):
+            found = (self._with_transcript(path, str(path)) for path in [source])
+        else:
+            found = (entry for entry in self._listed(source))
+        if len(entries := list(islice(found, MAX_CLIPS + 1))) > MAX_CLIPS:
+            raise UserError(f"{source} has more than {MAX_CLIPS:,} clips, which is the limit.")
+        return entries
+
+    def _text(self, path: Path, kind: str) -> str:
+        data = read_limited(path, _MAX_MEGABYTES, kind)
+        text = decode_unicode(data)
+        # A legacy encoding is named for the files that need it. Those with a byte order mark say their own.
+        if text is None or (self._encoding and not data.startswith((codecs.BOM_UTF8, b"\xff\xfe", b"\xfe\xff"))):
+            try:
+                text = data.decode(self._encoding or "utf-8")
+            except UnicodeDecodeError as error:
+                line = unix_lines(data[: error.start].decode("latin-1")).count("\n") + 1
+                raise UserError(
+                    f"{path}, line {line} is not {self._encoding or 'UTF-8'} text. Save the file as UTF-8, or give "
+                    f"{self._flags}encoding ({_LEGACY_ENCODINGS})."
+                ) from error
+        return unix_lines(text).rstrip("\0\x1a")
+
+    def _with_transcript(self, path: Path, where: str) -> Entry:
+        entry = Entry(where, path, self._language)
+        if transcript := next(
+            (each for suffix in (".txt", ".TXT") if (each := path.with_suffix(suffix)).is_file()), None
+        ):
+            try:
+                entry.text = self._text(transcript, "transcript")
+            except UserError as error:
+                entry.fault = str(error).removesuffix(".")
+        return entry
+
+    def _listed(self, source: Path) -> Iterator[Entry]:
+        lines = enumerate(self._text(source, "list").split("\n"), 1)
+        rows = {number: line.split("|") for number, line in lines if line.strip(_AROUND_A_PATH + "|")}
+        if not any(len(row) > 1 for row in rows.values()):
+            cause = f", line {min(rows)} has no '|'" if rows else " is empty"
+            raise UserError(f"{source}{cause}. A line must be 'audio|speaker|language|text' or 'id|text'.")
+        is_list = source.suffix.lower() == ".list" or any(len(r) > 3 and language_code(r[2]) for r in rows.values())
+        # LJSpeech itself has a third field, with the numbers spelled out.
+        spelled = sum(len(row) == 3 for row in rows.values()) > sum(len(row) == 2 for row in rows.values())
+        for number, row in rows.items():
+            entry = Entry(f"{source.name}, line {number}", language=self._language)
+            entry.fault = _read_list_row(entry, row) if is_list else _read_table_row(entry, row, spelled)
+            entry.fault = entry.fault or self._locate(entry, row[0].strip(_AROUND_A_PATH), source.parent)
+            yield entry
+
+    def _locate(self, entry: Entry, written: str, home: Path) -> str | None:
+        plain, windows = Path(written.replace("\\", "/")), PureWindowsPath(written)
+        parts = windows.parts[bool(windows.anchor) :]
+        endings = [Path(*parts[start:]) for start in range(len(parts))]
+        if self._audio_folder is not None:
+            places = [self._audio_folder / ending for ending in endings]
+        elif windows.anchor:
+            # A list from another machine: its folders may have come along, beside it.
+            places = [plain, *(home / ending for ending in endings)]
+        else:
+            places = [home / plain, home / "wavs" / plain, plain]
+        for place in places if parts else ():
+            matches = self._names_in(place.parent).get(readable_name(place.name), [])
+            if len(matches) > 1:
+                return f"{written} could be {listed(match.name for match in matches)}; add the extension"
+            if matches:
+                entry.path = matches[0]
+                return None
+        hint = "" if self._audio_folder else f"; {self._flags}audio_folder says where the recordings are"
+        return f"there is no recording {written[:200]!r}{hint}".replace("\\\\", "\\")
+
+
+def _read_list_row(entry: Entry, row: list[str]) -> str | None:
+    if len(row) < 4:
+        return f"it has {len(row)} field(s), and needs 'audio|speaker|language|text'"
+    if (code := language_code(row[2])) is None:
+        return f"the language {row[2][:20]!r} is not one of {listed(LANGUAGES)}"
+    entry.speaker, entry.language, entry.text = row[1].strip(), code, "|".join(row[3:])
+    return None
+
+
+def _read_table_row(entry: Entry, row: list[str], spelled: bool) -> str | None:
+    if len(row) < 2:
+        return "it has no '|', and needs 'id|text'"
+    fields = row[1:]
+    if spelled and len(fields) % 2 and len(fields) > 1:
+        return f"it has {len(row)} fields, so it is unclear where the second of its two texts begins"
+    second = "|".join(fields[len(fields) // 2 :]) if spelled else ""
+    entry.text = second if re.search(r"\w", second) else "|".join(fields)
+    return None
+
+
+def _audio_by_name(folder: Path) -> dict[str, list[Path]]:
+    """Index a folder's files by name, and its recordings also by their name without the extension."""
+    try:
+        paths = [folder / entry.name for entry in visible_entries(folder) if not entry.is_dir()]
+    except (OSError, ValueError):
+        return {}
+    by_stem: dict[str, list[Path]] = {}
+    for path in paths:
+        if is_audio_name(path.name):
+            by_stem.setdefault(readable_name(path.stem), []).append(path)
+    return by_stem | {readable_name(path.name): [path] for path in paths}

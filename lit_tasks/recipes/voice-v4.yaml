@@ -1,0 +1,10 @@
+# Fine-tune GPT-SoVITS v4 with LoRA; needs --data.root EXPERIMENT and --model.base s2Gv4.pth
+seed_everything: 1234
+model:
+  class_path: lit_tasks.VoiceLoRA
+  init_args:
+    version: v4
+data:
+  class_path: datamodules.VoiceDataModule
+trainer:
+  max_epochs: 2
