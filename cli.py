@@ -12,6 +12,7 @@ from typing import Any
 _USAGE = """\
 usage: lightning VERB [options]
 
+  prepare   make clips ready for a voice run:           lightning prepare clips.list --output EXPERIMENT
   fit       train:    lightning fit --config classify --data.root PHOTOS
             resume:   lightning fit --config RUN/config.yaml --ckpt_path RUN/checkpoints/last.ckpt
   validate  score a checkpoint on the validation data:  lightning validate --ckpt_path CKPT
@@ -79,6 +80,7 @@ def _run_trainer(verb: str, options: list[str]) -> None:
     TaskCLI(
         command,
         checkpoints=callbacks.RunCheckpoints,
+        lora=callbacks.LoRACheckpoint,
         fit_callbacks=(callbacks.Preemption, callbacks.RunReport, callbacks.AudioLogger),
         prediction_writer=writer_for,
     ).run()
@@ -90,7 +92,7 @@ def _find_users_modules() -> None:
         sys.path.append(str(Path.cwd()))
 
 
-def _open_task(path: Path) -> Any:
+def _open_task(path: Path, base: Path | None = None) -> Any:
     import pydoc
 
     from lit_tasks.runtime.checkpoint import own_entry, read_checkpoint
@@ -99,24 +101,25 @@ def _open_task(path: Path) -> Any:
     checkpoint = read_checkpoint(path)
     _find_users_modules()
     pydoc.locate(own_entry(checkpoint)["class_path"])  # imports the user's own task, as the Trainer's verbs do
-    return task_from(checkpoint)
+    return task_from(checkpoint, base)
 
 
 def _export(verb: str, options: list[str]) -> None:
     parser = argparse.ArgumentParser("lightning export", description="Write a checkpoint in another program's format.")
     parser.add_argument("--ckpt_path", type=_path, required=True)
-    formats = ("onnx", "safetensors", "state-dict", "jetson", "academicodec")
+    formats = ("onnx", "safetensors", "state-dict", "jetson", "academicodec", "gpt-sovits", "merged")
     parser.add_argument("--format", required=True, choices=formats)
     parser.add_argument("--output", type=_path, required=True, help="a file, or a folder for a format of several")
     parser.add_argument("--opset", type=int, help="the ONNX opset; by default 18, and for jetson the oldest that works")
     parser.add_argument(
         "--plain_keys", action="store_true", default=None, help="for academicodec: leave out the 'module.' prefix"
     )
+    parser.add_argument("--base", type=_path, help="a LoRA voice's base, if that has moved")
     args = parser.parse_args(options)
 
     import inspect
 
-    task, extras = _open_task(args.ckpt_path), _given(args, "opset", "plain_keys")
+    task, extras = _open_task(args.ckpt_path, args.base), _given(args, "opset", "plain_keys")
     for name in extras.keys() - inspect.signature(task.export).parameters.keys():
         parser.error(f"--{name} does not apply to a {type(task).__name__}")
     for path in task.export(args.format, args.output, args.ckpt_path, **extras):
@@ -125,19 +128,21 @@ def _export(verb: str, options: list[str]) -> None:
 
 def _import(verb: str, options: list[str]) -> None:
     parser = argparse.ArgumentParser("lightning import", description="Convert another program's weights or checkpoint.")
-    parser.add_argument("file", help="a file of jetson-inference or AcademiCodec, or an EnCodec folder or hub name")
+    parser.add_argument("file", help="a file of jetson-inference, AcademiCodec or GPT-SoVITS, or an EnCodec model")
     parser.add_argument("--sample_rate", type=int, help="the rate that an AcademiCodec file was trained at")
     parser.add_argument("--output", type=_path, required=True, help="the checkpoint to write")
     parser.add_argument("--labels", type=_path, help="a labels.txt, for a file that stores no class names")
+    parser.add_argument("--base", type=_path, help="for a GPT-SoVITS LoRA file, s2Gv3.pth or s2Gv4.pth")
     args = parser.parse_args(options)
     if args.output.exists():
         parser.error(f"--output {args.output} exists already; choose another name")
 
     from lit_tasks.runtime.importing import convert
-    from lit_tasks.runtime.weights import read_tensors, weights_file, write_tensors
+    from lit_tasks.runtime.weights import weights_file, write_tensors
+    from lit_tasks.voice.files import read_weights
 
     file = weights_file(args.file, ("config.json",))
-    write_tensors(args.output, convert(read_tensors(file), file, **_given(args, "labels", "sample_rate")))
+    write_tensors(args.output, convert(read_weights(file), file, **_given(args, "labels", "sample_rate", "base")))
     print(args.output)
 
 
@@ -173,6 +178,25 @@ def _schedule(verb: str, options: list[str]) -> None:
     command.main(options, command.Recipes(profiling.settings_from, profiling.layered))
 
 
+def _prepare(verb: str, options: list[str]) -> None:
+    parser = argparse.ArgumentParser("lightning prepare", description="Make the experiment folder of a voice run.")
+    add = parser.add_argument
+    add(
+        "sources", nargs="+", help="a .list file, a metadata.csv, or a folder of recordings with .txt files beside them"
+    )
+    add("--output", required=True, help="the experiment folder; what it has already is not prepared again")
+    add("--encoder", help="a speech encoder's hub name or folder; by default chinese-hubert-base")
+    add("--language", default="en", help="of transcripts that do not name their own: en, zh, yue, ja or ko")
+    add("--encoding", help="of text files that are not Unicode, such as gbk")
+    add("--audio_folder", help="where the recordings of a list are, whatever its paths say")
+    add("--device", help="where the encoder runs; by default on CUDA if there is one")
+    args = parser.parse_args(options)
+
+    from datamodules import prepare_voice
+
+    print(prepare_voice(**vars(args)))
+
+
 def _recipes(verb: str, options: list[str]) -> None:
     parser = argparse.ArgumentParser("lightning recipes", description="List the recipes, or print one.")
     parser.add_argument("name", nargs="?")
@@ -198,6 +222,7 @@ def _path(text: str) -> Path:
 
 _VERBS: dict[str, Callable[[str, list[str]], None]] = {
     **dict.fromkeys(("fit", "validate", "test", "predict"), _run_trainer),
+    "prepare": _prepare,
     "export": _export,
     "import": _import,
     **dict.fromkeys(("encode", "decode"), _code),

@@ -3,8 +3,19 @@
 from callbacks.audio_logger import AudioLogger
 from callbacks.audio_predictions import AudioPredictionWriter
 from callbacks.checkpoints import RunCheckpoints
+from callbacks.lora import LoRACheckpoint
 from callbacks.predictions import ImagePredictionWriter
 from callbacks.preemption import Preemption
 from callbacks.report import RunReport
+from callbacks.voice_predictions import VoicePredictionWriter
 
-__all__ = ["AudioLogger", "AudioPredictionWriter", "ImagePredictionWriter", "Preemption", "RunCheckpoints", "RunReport"]
+__all__ = [
+    "AudioLogger",
+    "AudioPredictionWriter",
+    "ImagePredictionWriter",
+    "LoRACheckpoint",
+    "Preemption",
+    "RunCheckpoints",
+    "RunReport",
+    "VoicePredictionWriter",
+]

@@ -3,5 +3,7 @@
 from datamodules.audio_folder import AudioFolderDataModule
 from datamodules.image_folder import ImageFolderDataModule
 from datamodules.image_table import ImageTableDataModule
+from datamodules.voice.module import VoiceDataModule
+from datamodules.voice.prepare import prepare_voice
 
-__all__ = ["AudioFolderDataModule", "ImageFolderDataModule", "ImageTableDataModule"]
+__all__ = ["AudioFolderDataModule", "ImageFolderDataModule", "ImageTableDataModule", "VoiceDataModule", "prepare_voice"]

@@ -10,14 +10,16 @@ if TYPE_CHECKING:
     from lit_tasks.runtime.loading import load
     from lit_tasks.vision.classifier import ImageClassifier
     from lit_tasks.vision.regressor import ImageRegressor
+    from lit_tasks.voice.training import VoiceLoRA
 
-__all__ = ["Codec", "ImageClassifier", "ImageRegressor", "UserError", "load"]
+__all__ = ["Codec", "ImageClassifier", "ImageRegressor", "UserError", "VoiceLoRA", "load"]
 
 # Imported on first use, so that `lightning recipes` does not wait for torch.
 _HOMES = {
     "Codec": "lit_tasks.codec.training",
     "ImageClassifier": "lit_tasks.vision.classifier",
     "ImageRegressor": "lit_tasks.vision.regressor",
+    "VoiceLoRA": "lit_tasks.voice.training",
     "load": "lit_tasks.runtime.loading",
 }
 

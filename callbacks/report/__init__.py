@@ -41,7 +41,7 @@ class RunReport(lightning.Callback):
             return
         if isinstance(task, Task) and task.best is not None:
             scores, baseline = task.best["scores"], task.best["scores"].get(task.monitor.replace("val/", "baseline/"))
-            beside = "" if baseline is None else f"; the trivial baseline scores {baseline:.4g}"
+            beside = "" if baseline is None else f"; {task.baseline_phrase} scores {baseline:.4g}"
             say(f"Best {task.monitor}: {scores[task.monitor]:.4g}, in epoch {scores['epoch']}{beside}.")
         say(f"Report: {path}")
 

@@ -13,6 +13,7 @@ from typing import Any
 import lightning
 import yaml
 from jsonargparse import ArgumentError
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.callbacks import ProgressBar as AnyProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -41,11 +42,13 @@ class TaskCLI(LightningCLI):
         self,
         command: CommandLine,
         checkpoints: type[lightning.Callback],
+        lora: type[lightning.Callback],
         fit_callbacks: Sequence[Callable[[], lightning.Callback]],
         prediction_writer: Callable[[Any, str | None], lightning.Callback],
     ) -> None:
         self._command, self._verb = command, command.verb
         self._checkpoints, self._fit_callbacks, self._prediction_writer = checkpoints, fit_callbacks, prediction_writer
+        self._lora = lora
         self._cleanup = contextlib.ExitStack()
         self._folder: Path | None = None
         self._saved, self._checkpoint = open_checkpoint(command.checkpoint, self._cleanup)
@@ -70,6 +73,7 @@ class TaskCLI(LightningCLI):
         parser.add_argument("--config_version", type=int, default=CONFIG_VERSION, help="The format of a saved config.")
         parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to resume, score or predict with.")
         parser.add_class_arguments(self._checkpoints, "checkpoints")
+        parser.add_class_arguments(self._lora, "lora")
         if self._verb == "predict":
             parser.add_argument("--input", type=str, required=True, help="A file, a folder, or a table of files.")
             parser.add_argument("--output", type=str | None, help="A CSV file for images, or a folder for audio.")
@@ -109,6 +113,8 @@ class TaskCLI(LightningCLI):
         if settings["max_time"] is not None:
             ours.append(TimeLimit(settings["max_time"]))
             settings["max_time"] = None
+        if self._verb == "fit" and settings["precision"] is None and _uses_cuda(settings["accelerator"]):
+            settings["precision"] = getattr(self.model, "cuda_precision", None)
         if self._verb == "fit" and not settings["fast_dev_run"]:
             ours += self._prepare_run(settings)
         else:
@@ -130,7 +136,18 @@ class TaskCLI(LightningCLI):
         if settings["logger"] in (None, True):
             settings["logger"] = TensorBoardLogger(folder, name="tensorboard", version="", default_hp_metric=False)
         saving = [] if settings["enable_checkpointing"] is False else [self.config_init.checkpoints]
+        if self._saves_lora():
+            saving.append(self.config_init.lora)
         return [StartOfRun(self._start_run), *(make() for make in self._fit_callbacks), *saving]
+
+    def _saves_lora(self) -> bool:
+        """An option of its own rather than an entry of trainer.callbacks, which a second config would replace."""
+        applies = "gpt-sovits" in getattr(self.model, "export_formats", ())
+        if not applies and self.config.lora != self.parser.get_defaults().lora:
+            raise UserError(
+                f"The --lora options are for voice runs, and do not apply to a {type(self.model).__name__}."
+            )
+        return applies
 
     def _start_run(self) -> None:
         """Claim the folder, now that the data and the model have passed their checks."""
@@ -141,9 +158,11 @@ class TaskCLI(LightningCLI):
         for key, instance in (("model", self.model), ("data", self.datamodule)):
             if instance is not None:
                 settings[key]["class_path"] = class_path(type(instance))
-        for name in getattr(self.datamodule, "source_options", ()):
-            if name in settings["data"].get("init_args", {}):
-                settings["data"]["init_args"][name] = self.datamodule.hparams[name]
+                for name in getattr(instance, "source_options", ()):
+                    if name in settings[key].get("init_args", {}):
+                        settings[key]["init_args"][name] = instance.hparams[name]
+        if not self._saves_lora():
+            del settings["lora"]
         write_text(self._folder / run_folder.CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
         if self._checkpoint is not None and isinstance(self.model, Task) and self.model.best is not None:
             run_folder.carry_best(self._checkpoint, self._folder, self.model.best["scores"])
@@ -184,6 +203,10 @@ class TaskCLI(LightningCLI):
             sys.stdout.write("".join(f"{name:{width}}  {value:.6g}\n" for name, value in scores.items()))
             if self.config.output is not None:
                 write_text(Path(self.config.output).expanduser(), json.dumps(scores, indent=2) + "\n")
+
+
+def _uses_cuda(accelerator: Any) -> bool:
+    return accelerator in ("auto", "gpu", "cuda") and CUDAAccelerator.is_available()
 
 
 def _describe(verb: str) -> str:

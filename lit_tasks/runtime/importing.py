@@ -13,9 +13,12 @@ def convert(content: dict[str, Any], path: Path, **options: Any) -> dict[str, An
         raise UserError(f"{path} is a lit-tasks checkpoint already.")
     from lit_tasks.codec import importing as codec
     from lit_tasks.vision import importing as vision
+    from lit_tasks.voice import importing as voice
 
     if codec.recognises(content):
         return codec.convert(content, path, **_only(options, ("sample_rate",), path))
+    if voice.is_voice(content):
+        return voice.convert(path, **_only(options, ("base",), path))
     return vision.convert(content, path, **_only(options, ("labels",), path))
 
 

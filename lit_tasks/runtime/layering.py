@@ -12,14 +12,15 @@ from lit_tasks.runtime.checkpoint import ENTRY, own_entry
 from lit_tasks.runtime.command_line import CommandLine, Layer
 from lit_tasks.runtime.configs import read_config
 from lit_tasks.runtime.importing import convert
-from lit_tasks.runtime.weights import read_tensors, write_tensors
+from lit_tasks.runtime.weights import write_tensors
+from lit_tasks.voice.files import read_weights
 
 
 def open_checkpoint(path: Path | None, cleanup: contextlib.ExitStack) -> tuple[dict[str, Any], Path | None]:
     """Return a checkpoint, and the file to hand to the Trainer: a converted copy, for another program's."""
     if path is None:
         return {}, None
-    content = read_tensors(path)
+    content = read_weights(path)
     if ENTRY in content:
         own_entry(content, str(path))
     elif "pytorch-lightning_version" not in content:  # the user's own LightningModule is left to Lightning

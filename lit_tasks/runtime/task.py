@@ -32,7 +32,12 @@ class Task(lightning.LightningModule, ABC):
 
     default_datamodule: ClassVar[str]
     export_formats: ClassVar[tuple[str, ...]]
-    baseline_name: ClassVar[str] = "Baseline"
+    baseline_name = "Baseline"
+    baseline_phrase = "the trivial baseline"
+    # What the command line trains with on CUDA, unless --trainer.precision is given.
+    cuda_precision: ClassVar[str | None] = None
+    # The options that name files. The run's config stores them as they are in `hparams`.
+    source_options: ClassVar[tuple[str, ...]] = ()
     higher_is_better: ClassVar[bool] = False
     later_wins_ties: ClassVar[bool] = False
     # Options that say how a run starts or ends, and so may differ from a checkpoint's.
