@@ -1,0 +1,155 @@
+import shutil
+from pathlib import Path
+
+import lightning
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import lit_tasks
+from callbacks import LoRACheckpoint, RunCheckpoints
+from lit_tasks import UserError
+from lit_tasks.voice import adapters
+from lit_tasks.voice.base import load_base
+from tests.helpers import checkpoint, differing, fitted, metrics, rows_of, spawn, trainer
+from tests.voice.helpers import FIT, data, voice
+
+
+def exported(run):
+    return sorted(path.name for path in Path(run).glob("SoVITS_weights_v?/*"))
+
+
+def test_the_demo_learns(run):
+    run("fit", "--config", "voice-demo", "--trainer.max_epochs", 1, "--trainer.default_root_dir", "run")
+    assert metrics("run")["val/loss"] < 0.85 * metrics("run")["baseline/loss"]
+    assert exported("run") == ["demo_e1_s23_l32.pth"]
+
+
+def test_a_run_folder(tuned):
+    assert exported(tuned) == ["singer_e2_s8_l32.pth", "singer_e3_s12_l32.pth"]
+    assert [row["split"] for row in rows_of(tuned / "split.csv")] == ["train"] * 7 + ["val"]
+    report, labels = (tuned / "report.html").read_text(encoding="utf-8"), ["Griffin-Lim alone", "Base model"]
+    labels += ["Recording", "Tuned model"]
+    assert report.count("<audio") == 4 and all(f"<figcaption>{label}<" in report for label in labels)
+    events = EventAccumulator(str(tuned / "tensorboard")).Reload()
+    assert sorted(events.Tags()["audio"]) == sorted(f"clip 1/{label}" for label in labels)
+    rates = [event.value for event in events.Scalars("train/lr")]
+    assert rates == pytest.approx([0.005 * 0.999875**epoch for epoch in (1, 1, 2, 2, 3, 3)], rel=1e-6)
+    assert all(event.value > 0 for event in events.Scalars("train/grad_norm"))
+
+
+def test_only_the_tuned_parts_change_and_are_saved(experiment):
+    task = fitted(voice(), data(experiment), callbacks=[RunCheckpoints()])
+    base = load_base("demo", task.version, "tiny").network.state_dict()
+    after = {key.replace(".base_layer", ""): value for key, value in task.network.state_dict().items()}
+    changed = differing(base, {key: after[key] for key in base})
+    assert changed == [key for key in base if key.startswith(("bridge.", "wns1."))]
+    assert all(value.any() for key, value in after.items() if "lora_B" in key)
+    saved = {key.removeprefix("network.") for key in checkpoint(".")["state_dict"]} - {"_extra_state"}
+    assert saved == {key for key in after if key in changed or ".lora_" in key}
+
+
+def test_validation_is_fixed_and_its_baseline_is_the_base(run, tuned, experiment):
+    run("validate", "--ckpt_path", tuned / "checkpoints/best.ckpt", "--seed_everything", 7, "--output", "metrics.json")
+    assert metrics(".").items() <= metrics(tuned).items()
+    (untuned,) = trainer().validate(voice(), data(experiment), verbose=False)
+    for name in ("loss", "mel_distance"):
+        assert untuned[f"val/{name}"] == pytest.approx(metrics(tuned)[f"baseline/{name}"], rel=1e-6)
+    assert (
+        "test/loss" in run("test", "--ckpt_path", tuned / "checkpoints/best.ckpt", "--data.test_root", experiment).out
+    )
+
+
+@pytest.mark.parametrize("steps", [4, 6])
+def test_a_resumed_run_equals_an_unbroken_one(run, tuned, experiment, steps):
+    options = ["--data.root", experiment, "--trainer.max_epochs", 3, "--trainer.default_root_dir", "run"]
+    run(*FIT, *options, "--trainer.max_steps", steps)
+    run("fit", "--ckpt_path", "run/checkpoints/last.ckpt", "--trainer.max_steps", -1)
+    assert not differing(checkpoint("run")["state_dict"], checkpoint(tuned)["state_dict"])
+    final = Path("SoVITS_weights_v4/singer_e3_s12_l32.pth")
+    assert ("run" / final).read_bytes() == (tuned / final).read_bytes()
+
+
+def test_a_finished_run_says_so_and_makes_a_missing_export(run, tuned):
+    shutil.copytree(tuned, "run", ignore=shutil.ignore_patterns("SoVITS*"))
+    assert "Nothing was trained" in run("fit", "--ckpt_path", "run/checkpoints/last.ckpt").err
+    assert exported("run") == ["singer_e3_s12_l32.pth"]
+
+
+def test_two_ranks_accumulate_and_agree_with_one_process_on_the_scores(run, experiment):
+    ranks = ["--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.accumulate_grad_batches=2"]
+    options = ["--data.root", experiment, "--data.val_fraction=0.4", "--data.batch_size=1", "--trainer.max_epochs=2"]
+    result = spawn(*FIT, *ranks, *options, "--model.gradient_checkpointing=true", "--trainer.default_root_dir=run")
+    assert result.returncode == 0, result.stderr
+    assert exported("run") == ["singer_e1_s2_l32.pth", "singer_e2_s4_l32.pth"]
+    run("validate", "--ckpt_path", "run/checkpoints/best.ckpt", "--output", "metrics.json")
+    assert metrics(".") == pytest.approx({name: metrics("run")[name] for name in metrics(".")}, rel=1e-5)
+
+
+def test_under_a_loss_scaler_the_logged_norm_is_unscaled(experiment):
+    class Scaled(MixedPrecision):
+        def autocast_context_manager(self):
+            return torch.autocast(
+                "cpu", enabled=False
+            )  # a CPU's float16 kernels are slow, and only the scaler is asked
+
+    def norm(**options):
+        loop = trainer(max_steps=1, log_every_n_steps=1, limit_val_batches=0, gradient_clip_val=1e-3, **options)
+        loop.fit(voice(val_samples=0), data(experiment))
+        return float(loop.callback_metrics["train/grad_norm"])
+
+    assert norm(plugins=[Scaled("16-mixed", "cpu", torch.amp.GradScaler("cpu"))]) == pytest.approx(norm(), rel=1e-4)
+
+
+def test_v3_trains_in_bfloat16_with_no_validation(experiment):
+    options = {"precision": "bf16-mixed", "callbacks": [LoRACheckpoint(name="me", folder="out")], "max_steps": 2}
+    fitted(voice(version="v3", lora_rank=4), data(experiment, val_fraction=0), **options)
+    assert Path("out/me_e1_s2_l4.pth").read_bytes()[:2] == b"03"
+    with pytest.raises(UserError, match="from another run"):
+        fitted(voice(version="v3"), data(experiment), **options)
+
+
+def test_about_three_steps_in_ten_take_the_shortcut_whatever_the_rank(experiment, monkeypatch):
+    class Count(lightning.Callback):
+        def on_train_batch_end(self, trainer, task, outputs, batch, batch_idx):
+            monkeypatch.setattr(task, "track", lambda figures, count: branches.append("shortcut_loss" in figures))
+            attempt = task._attempt(batch, lambda mel: lit_tasks.voice.flow.random_draws(mel, False))
+            monkeypatch.setattr(task, "_attempt", lambda *_: attempt)
+            for index in range(1000):
+                task.training_step(batch, index % 500)
+
+    branches = []
+    trainer(max_steps=1, limit_val_batches=0, callbacks=[Count()]).fit(voice(), data(experiment))
+    assert branches[:500] == branches[500:] and 0.25 < sum(branches) / 1000 < 0.35
+
+
+def test_all_weights_train_from_nothing_and_make_a_base(run, experiment):
+    fit = [*FIT, "--data.root", experiment, "--trainer.max_epochs", 2]
+    whole = ["--model.mode=all", "--model.base=null", "--trainer.default_root_dir=all"]
+    run(*fit, *whole, "--checkpoints.keep_every_n_epochs=1")
+    first, last = (checkpoint("all", name)["state_dict"] for name in ("epoch-001", "last"))
+    parts = {key.split(".")[1] for key in differing(first, last)}
+    assert parts == {"enc_p", "ref_enc", "bridge", "wns1", "cfm"} and not exported("all")
+    assert metrics("all")["val/loss"] < metrics("all")["baseline/loss"]
+    run(*fit, "--model.base", "all/checkpoints/best.ckpt", "--trainer.default_root_dir", "lora")
+    assert metrics("lora")["baseline/loss"] == pytest.approx(metrics("all")["val/loss"], rel=1e-6)
+    frozen = lit_tasks.load("lora/checkpoints/last.ckpt").network.state_dict()
+    assert sum(not adapters.is_tuned(key) for key in frozen) > 100
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("--data.batch_size=0", "--data.batch_size is 0"),
+        ("--model.base=null", "LoRA needs --model.base"),
+        ("--model.size=small", "have 32 channels"),
+        ("--trainer.precision=bf16-true", "use 32-true"),
+        ("--model.vocoder=gone.pth", "gone.pth does not exist"),
+        ("--lora.name=a/b", "must be a plain name"),
+        ("--data.root=.", "lightning prepare"),
+    ],
+)
+def test_mistakes_stop_before_a_run_starts(run, experiment, option, message):
+    assert message in run(*FIT, "--data.root", experiment, option, "--trainer.default_root_dir=run", status=1).err
+    assert not Path("run/checkpoints").exists()
