@@ -49,7 +49,8 @@ def write(format: str, path: Path, network: Synthesizer, record: dict[str, Any],
         write_bytes(path, safetensors.torch.save(tensors, {ENTRY: json.dumps(record)}))
         return
     config = _configuration(version.name) | {ENTRY: record}
-    content = OrderedDict[str, Any](weight=_halved(weights), config=config, info=f"{epochs}epoch_{steps}iteration")
+    info = f"{epochs}epoch_{steps}iteration"
+    content: dict[str, Any] = OrderedDict(weight=_halved(weights), config=config, info=info)
     if not whole:
         content["lora_rank"] = rank
     with replacing(path) as file:

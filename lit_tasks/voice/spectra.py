@@ -13,9 +13,10 @@ from lit_tasks.voice.versions import MEL_BANDS, SPECTRUM_BINS, STORED_HOP, Versi
 
 
 def _magnitude(wave: Tensor, fft: int, hop: int) -> Tensor:
+    """In float64: the top bands are nearly empty, and float32's rounding there differs from one CPU to the next."""
     margin = (fft - hop) // 2
-    padded = F.pad(wave[None], (margin, margin), "reflect")[0]
-    window = torch.hann_window(fft, device=wave.device)
+    padded = F.pad(wave[None].double(), (margin, margin), "reflect")[0]
+    window = torch.hann_window(fft, dtype=torch.float64, device=wave.device)
     bins = torch.stft(padded, fft, hop, window=window, center=False, return_complex=True)
     return (bins.real.square() + bins.imag.square() + 1e-8).sqrt()
 
@@ -30,13 +31,13 @@ def _filters(version: Version) -> Tensor:
 
 def spectrum(wave: Tensor) -> Tensor:
     """Return the style encoder's input for a 32 kHz signal."""
-    return _magnitude(wave, 2048, STORED_HOP)[:SPECTRUM_BINS].contiguous()
+    return _magnitude(wave, 2048, STORED_HOP)[:SPECTRUM_BINS].float().contiguous()
 
 
 def mel(wave: Tensor, version: Version) -> Tensor:
     """Return the normalised log-mel of a signal at the version's mel rate."""
-    bands = _filters(version).to(wave.device) @ _magnitude(wave, version.fft, version.hop)
-    return (bands.clamp(min=1e-5).log() + 12) / 7 - 1
+    bands = _filters(version).to(wave.device, torch.float64) @ _magnitude(wave, version.fft, version.hop)
+    return ((bands.clamp(min=1e-5).log() + 12) / 7 - 1).float()
 
 
 def log_mel(normalised: Tensor) -> Tensor:

@@ -44,8 +44,6 @@ class VoiceLoRA(VoiceTask):
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        if self.trainer.precision not in ("32-true", "16-mixed", "bf16-mixed"):
-            raise UserError(f"--trainer.precision {self.trainer.precision}: use 32-true, 16-mixed or bf16-mixed.")
         self._results: dict[int, dict[str, Any]] = {}
         self._baselines: dict[int, _Result] = {}
         self._plain_sounds: dict[int, dict[str, Tensor]] = {}

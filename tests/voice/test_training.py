@@ -144,7 +144,7 @@ def test_all_weights_train_from_nothing_and_make_a_base(run, experiment):
         ("--data.batch_size=0", "--data.batch_size is 0"),
         ("--model.base=null", "LoRA needs --model.base"),
         ("--model.size=small", "have 32 channels"),
-        ("--trainer.precision=bf16-true", "use 32-true"),
+        ("--trainer.precision=bf16-true", "is not supported"),
         ("--model.vocoder=gone.pth", "gone.pth does not exist"),
         ("--lora.name=a/b", "must be a plain name"),
         ("--data.root=.", "lightning prepare"),
