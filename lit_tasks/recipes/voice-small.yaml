@@ -6,6 +6,7 @@ model:
     size: small
     lr: 0.001
     lr_decay: 0.9
+    val_samples: 4
 data:
   class_path: datamodules.VoiceDataModule
   init_args:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torchaudio.functional import edit_distance
 
 import cli
 import lit_tasks
@@ -13,7 +14,7 @@ from lit_tasks.voice import adapters, files
 from lit_tasks.voice.text import read_aloud
 from tests.helpers import checkpoint, differing, metrics
 from tests.voice.asterisk import write_prompts
-from tests.voice.helpers import agreement, listing, stand_in_base
+from tests.voice.helpers import listing, stand_in_base
 
 pytestmark = pytest.mark.real
 ENCODER = "--encoder=facebook/wav2vec2-base-960h"
@@ -35,7 +36,8 @@ def prepared(ljspeech, tmp_path_factory):
 
 def test_english_phonemes_agree_with_the_originals(ljspeech):
     cases = json.loads((ljspeech / "phonemes.json").read_text(encoding="utf-8"))
-    assert agreement([(read_aloud(case["text"], "en").phonemes, case["phones"].split()) for case in cases]) > 0.99
+    pairs = [(read_aloud(case["text"], "en").phonemes, case["phones"].split()) for case in cases]
+    assert sum(edit_distance(*pair) for pair in pairs) < 0.01 * sum(len(expected) for _, expected in pairs)
 
 
 def test_the_full_size_trains_and_exports(run, prepared):

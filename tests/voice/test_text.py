@@ -29,6 +29,7 @@ def test_lines_are_read_as_the_original_reads_them(case):
         ("1,000,000 in 1900 and 2005", "en", "one million in nineteen hundred and two thousand five"),
         ("£1.50 or $0.01 at 13:00", "en", "one pound and fifty pence or one cent at one o'clock p.m."),
         ("The 101st café", "en", "The one hundred first cafe"),
+        ("2024년에 3개, 20명과 10,500원, 2.5초", "ko", "이천이십사년에 세개, 스무명과 만오백원, 이점오초"),
         ("2024年3月5日8:05，2個人花了3.5元", "zh", "二零二四年三月五日八点零五分,两个人花了三点五元"),
     ],
 )
@@ -42,6 +43,7 @@ def test_a_homograph_after_to_is_a_verb():
 
 def test_korean_follows_its_sound_changes():
     assert "".join(read_aloud("국물이 같이 좋아요", "ko").phonemes) == "ㄱㅜㅇㅁㅜㄹㅣ空ㄱㅏㅊㅣ空ㅈㅗㅇㅏㅇㅣㅗ."
+    assert "".join(read_aloud("각 그림이 된", "ko").phonemes) == "ㄱㅏㄱ空ㄲㅡㄹㅣㅁㅣ空ㄷㅜㅔㄴ."
 
 
 @pytest.mark.parametrize(
@@ -51,7 +53,7 @@ def test_korean_follows_its_sound_changes():
         ("用GPU训练", "zh", "GPU"),
         ("等^再说", "zh", "SP3"),
         ("say 你好", "en", "你好"),
-        ("3개", "ko", "3"),
+        ("GPU가", "ko", "GPU"),
     ],
 )
 def test_what_the_original_loses_silently_is_warned_of(text, language, warning):

@@ -27,6 +27,8 @@ _NEUTRAL_ENDING = re.compile(
     "丈夫|姑娘|石头|木头|馒头|骨头|厉害|暖和|葡萄|萝卜|力气|脾气|运气|功夫|收拾|答应|困难|部分|态度|主意|生意|大夫"
 )
 _FULL_ER = re.compile("[女男婴幼孤胎健患妻少孙侄育托]儿")
+# jieba takes these for names, in which 儿 would be a syllable of its own.
+_SUFFIX_ER = re.compile("(院|胡同|媳妇|老汉|撒欢|范)儿$")
 
 
 @dataclass
@@ -80,7 +82,8 @@ def _syllables(word: _Word) -> list[str]:
     _change_bu_and_yi(text, tones)
     _make_neutral(word, tones)
     _change_third_tones(text, tones)
-    if len(text) > 1 and text[-1] == "儿" and word.tag not in ("a", "j", "nr") and not _FULL_ER.fullmatch(text[-2:]):
+    stands_alone = word.tag in ("a", "j", "nr") or _FULL_ER.fullmatch(text[-2:])
+    if _SUFFIX_ER.search(text) or (len(text) > 1 and text[-1] == "儿" and not stands_alone):
         tones[-1] = tones[-2]
     return [syllable[:-1] + tone for syllable, tone in zip(pinyin, tones, strict=True)]
 
