@@ -7,7 +7,6 @@ from callbacks.lora import LoRACheckpoint
 from callbacks.predictions import ImagePredictionWriter
 from callbacks.preemption import Preemption
 from callbacks.report import RunReport
-from callbacks.voice_predictions import VoicePredictionWriter
 
 __all__ = [
     "AudioLogger",
@@ -17,5 +16,4 @@ __all__ = [
     "Preemption",
     "RunCheckpoints",
     "RunReport",
-    "VoicePredictionWriter",
 ]

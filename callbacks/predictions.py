@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from callbacks.audio_predictions import AudioPredictionWriter
-from callbacks.voice_predictions import VoicePredictionWriter
 from lit_tasks.codec.task import CodecTask
 from lit_tasks.runtime.atomic import PathLike, write_text
 from lit_tasks.runtime.console import say
@@ -20,10 +19,8 @@ from lit_tasks.voice.task import VoiceTask
 
 def writer_for(task: lightning.LightningModule, output: str | None) -> lightning.Callback:
     """Return the callback that `lightning predict --output` means for this task."""
-    if isinstance(task, CodecTask):
+    if isinstance(task, CodecTask | VoiceTask):
         return AudioPredictionWriter(Path(output or "predictions").expanduser())
-    if isinstance(task, VoiceTask):
-        return VoicePredictionWriter(output or "predictions")
     path = Path(output or "predictions.csv").expanduser()
     return ImagePredictionWriter(path / "predictions.csv" if output and output.endswith(("/", "\\")) else path)
 

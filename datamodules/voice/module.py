@@ -38,7 +38,7 @@ class VoiceDataModule(DataModule):
     Attributes:
         items: Each split's clips, after `setup`.
         sources: The recordings that `predict` converts, after `setup`.
-        input: What `predict_on` was given.
+        predicted: What `predict_on` was given.
     """
 
     source_options = ("root", "test_root", "reference")
@@ -92,7 +92,7 @@ class VoiceDataModule(DataModule):
             raise UserError("--data.reference_text needs --data.reference.")
         self.items: dict[str, list[Item]] = {}
         self.sources: list[datasets.Source] = []
-        self.input: Path | None = None
+        self.predicted: Path | None = None
         self.split_was_made = val_fraction > 0
         self._reference: datasets.Source | None = None
         self._root = Path()
@@ -112,7 +112,7 @@ class VoiceDataModule(DataModule):
 
     def predict_on(self, input: PathLike) -> "VoiceDataModule":
         """Choose what `Trainer.predict` converts: a recording, a folder tree, or a list."""
-        self.input = Path(input).expanduser()
+        self.predicted = Path(input).expanduser()
         return self
 
     def survey(self, stage: str) -> None:
@@ -150,14 +150,14 @@ class VoiceDataModule(DataModule):
         }
 
     def _find_recordings(self) -> None:
-        if self.input is None:
+        if self.predicted is None:
             raise UserError("Say what to convert: --input, or in Python datamodule.predict_on(path).")
         options, folder = self.hparams, self.hparams["audio_folder"]
         finder = Finder(options["language"], options["encoding"], folder and Path(folder).expanduser(), "--data.")
         if options["reference"] is not None:
             path = Path(options["reference"])
             (self._reference,) = find_sources(path, options["reference_text"], finder, self.findings, True)
-        self.sources = find_sources(self.input, options["text"], finder, self.findings, False)
+        self.sources = find_sources(self.predicted, options["text"], finder, self.findings, False)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -197,7 +197,7 @@ class VoiceDataModule(DataModule):
             batches = buckets.batches_within(lengths, frames / self._version.stretch, rank, ranks, seed)
         return [[place % count for place in batch] for batch in batches]
 
-    def _epoch_layout(self) -> dict[str, int]:
+    def _epoch_layout(self) -> dict[str, Any]:
         own = {f"--data.{name}": self.hparams[name] for name in ("batch_frames", "repeat_small")}
         return super()._epoch_layout() | own
 
