@@ -46,8 +46,12 @@ class LoRACheckpoint(lightning.Callback):
     def on_fit_end(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
         # Also reached by a resumed run with nothing left to train, whose export may have failed before.
         self._export(trainer, task, replace=False)
-        if self._written is not None:
-            say(f"LoRA file: {self._written}")
+        if self._written is None or not isinstance(task, VoiceTask):
+            return
+        say(f"LoRA file: {self._written}")
+        if (best := self._written.with_name(task.export_name(name=self._name, best=True))) != self._written:
+            remedy = "`lightning export --format gpt-sovits` makes one of checkpoints/best.ckpt"
+            say(f"An earlier epoch validated better: {best if best.exists() else f'it has no file, and {remedy}'}")
 
     def _export(self, trainer: lightning.Trainer, task: lightning.LightningModule, replace: bool) -> None:
         if isinstance(task, VoiceTask) and task.adapts and trainer.is_global_zero and trainer.global_step:

@@ -13,7 +13,6 @@ from torch import Tensor
 from lit_tasks.errors import UserError
 from lit_tasks.runtime.atomic import replacing, write_bytes
 from lit_tasks.runtime.checkpoint import ENTRY
-from lit_tasks.runtime.console import say
 from lit_tasks.voice import adapters, files
 from lit_tasks.voice.networks.synthesizer import Synthesizer
 from lit_tasks.voice.versions import STORED_HOP, STORED_RATE
@@ -57,10 +56,15 @@ def write(format: str, path: Path, network: Synthesizer, record: dict[str, Any],
         torch.save(content, file)
         file.seek(0)
         file.write(version.mark if not whole else files.MERGED_V3 if version.name == "v3" else b"PK")
-    if record["size"] != "full":
-        say(f"GPT-SoVITS itself loads only the full size, and {path.name} is '{record['size']}'.")
-    elif whole and version.name == "v4":
-        say("GPT-SoVITS would take a merged v4 file for v3. Give it the gpt-sovits export, and use this one as a base.")
+
+
+def caveat(format: str, record: Mapping[str, Any]) -> str | None:
+    """Say why GPT-SoVITS cannot use a file that has its layout."""
+    if format != "safetensors" and record["size"] != "full":
+        return f"GPT-SoVITS itself loads only the full size, and this network is '{record['size']}'."
+    if format == "merged" and record["version"] == "v4":
+        return "GPT-SoVITS would take a merged v4 file for v3. Give it the gpt-sovits export; this one is a base."
+    return None
 
 
 def _halved(weights: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -126,6 +126,7 @@ class VoiceTask(Task):
         self._encoder_used: dict[str, Any] = {"name": DEFAULT_ENCODER, "digest": None}
         self._reference: dict[str, Tensor] | None = None
         self._base_values: dict[str, Tensor] = {}
+        self._caveats_given: set[str] = set()
 
     @property
     def blueprint(self) -> dict[str, Any] | None:
@@ -259,8 +260,11 @@ class VoiceTask(Task):
         self.name, self.progress, self._encoder_used = entry["name"], entry["progress"], entry["encoder"]
         self._reference = entry["reference"] or self._reference
 
-    def export_name(self, format: str = "gpt-sovits", name: str | None = None) -> str:
-        return exports.file_name(format, name or self.name, self._record(), *self.progress)
+    def export_name(self, format: str = "gpt-sovits", name: str | None = None, best: bool = False) -> str:
+        """Name an export of the present weights, or of those that validated best."""
+        scores = self.best["scores"] if best and self.best else None
+        progress = self.progress if scores is None else [scores["epoch"] + 1, scores["step"]]
+        return exports.file_name(format, name or self.name, self._record(), *progress)
 
     def _record(self) -> dict[str, Any]:
         if self._blueprint is None:
@@ -282,4 +286,7 @@ class VoiceTask(Task):
             if self.hparams[option] and Path(self.hparams[option]).resolve() == path.resolve():
                 raise UserError(f"--output {path} is this run's --model.{option}. Choose another name.")
         exports.write(format, path, self.network, self._record(), *self.progress)
+        if (caveat := exports.caveat(format, self._record())) and caveat not in self._caveats_given:
+            self._caveats_given.add(caveat)
+            say(caveat)
         return [path]

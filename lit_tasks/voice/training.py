@@ -42,6 +42,11 @@ class VoiceLoRA(VoiceTask):
     def headline_scores(self) -> list[str]:
         return ["loss", "mel_distance"]
 
+    @property
+    def curve_scores(self) -> list[str]:
+        # Validation has no shortcut steps, whose loss is far smaller, so flow_loss is its counterpart in training.
+        return ["loss", "flow_loss", "shortcut_loss", "mel_distance"]
+
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self._results: dict[int, dict[str, Any]] = {}

@@ -77,6 +77,19 @@ def test_a_finished_run_says_so_and_makes_a_missing_export(run, tuned):
     assert exported("run") == ["singer_e3_s12_l32.pth"]
 
 
+@pytest.mark.parametrize(("interval", "named"), [(1, "singer_e1_s4_l32.pth"), (2, "it has no file")])
+def test_an_earlier_and_better_epoch_is_named(experiment, capsys, interval, named):
+    class Spoil(lightning.Callback):
+        def on_validation_start(self, trainer, task):
+            if trainer.current_epoch == 1:
+                task.network.wns1.proj.bias.data += 50
+
+    extras = [Spoil(), LoRACheckpoint(interval)]
+    fitted(voice(val_samples=0), data(experiment), 2, callbacks=extras, enable_checkpointing=False)
+    said = capsys.readouterr().err
+    assert named in said.partition("validated better: ")[2] and said.count("loads only the full size") == 1
+
+
 def test_two_ranks_accumulate_and_agree_with_one_process_on_the_scores(run, experiment):
     ranks = ["--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.accumulate_grad_batches=2"]
     options = ["--data.root", experiment, "--data.val_fraction=0.4", "--data.batch_size=1", "--trainer.max_epochs=2"]
