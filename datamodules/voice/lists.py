@@ -147,6 +147,8 @@ def _read_table_row(entry: Entry, row: list[str], spelled: bool) -> str | None:
         return f"it has {len(row)} fields, so it is unclear where the second of its two texts begins"
     second = "|".join(fields[len(fields) // 2 :]) if spelled else ""
     entry.text = second if re.search(r"\w", second) else "|".join(fields)
+    if len(entry.text) < len("|".join(fields[: len(fields) // 2])) / 2:
+        return f"the third field {entry.text[:40]!r} is too short to be the text spelled out; remove it"
     return None
 
 

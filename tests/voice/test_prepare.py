@@ -59,6 +59,11 @@ def test_an_ljspeech_table(prepare, text):
     assert table() == CLEAN
 
 
+def test_a_speakers_name_in_the_third_field_is_not_taken_for_the_text(prepare):
+    error = prepare(write("in/metadata.csv", "00|Hello there, everyone.|Anna\n"), status=1).err
+    assert "line 1: the third field 'Anna'" in error
+
+
 def test_a_legacy_encoding_is_not_guessed(prepare):
     error = prepare(write("in/clips.list", listed(), "gbk"), status=1).err
     assert "line 2 is not UTF-8" in error and "--encoding" in error and not Path("out").exists()
