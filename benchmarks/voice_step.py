@@ -50,6 +50,11 @@ def write_inputs(work: Path, clips: Path) -> None:
         (work / case / "2-name2text.txt").write_text("".join(lines), encoding="utf-8")
 
 
+def steps_in_order(repeats: int) -> list[tuple[str, int]]:
+    """Return each step's case, and 1 if it takes the shortcut branch. Repeats lie apart, to even out other load."""
+    return [("warm-up", 0), *[(case, shortcut) for case in ("equal", "mixed") for shortcut in (0, 1)] * repeats]
+
+
 def median_seconds(call: Callable[[], Any]) -> float:
     times = []
     for _ in range(11):
@@ -59,10 +64,9 @@ def median_seconds(call: Callable[[], Any]) -> float:
     return statistics.median(times)
 
 
-def measure_ours(work: Path, steps: int) -> dict[str, Any]:
+def measure_ours(work: Path, repeats: int) -> dict[str, Any]:
     import lightning
 
-    from datamodules import VoiceDataModule
     from datamodules.findings import Findings
     from datamodules.voice.experiment import read_experiment
     from lit_tasks import VoiceLoRA
@@ -72,20 +76,20 @@ def measure_ours(work: Path, steps: int) -> dict[str, Any]:
 
     class Clock(lightning.Callback):
         def on_train_batch_start(self, trainer: lightning.Trainer, *_: Any) -> None:
-            flow.SHORTCUT_SHARE = trainer.global_step % 2
+            self.case, flow.SHORTCUT_SHARE = order[trainer.global_step]
             self.started = time.perf_counter()
 
         def on_train_batch_end(self, *_: Any) -> None:
-            results[case].append(time.perf_counter() - self.started)
+            results[self.case].append(time.perf_counter() - self.started)
 
     results: dict[str, Any] = {case: [] for case in CASES}
-    task = VoiceLoRA(VERSION, work / "s2Gv3.pth", val_samples=0)
+    task, order = VoiceLoRA(VERSION, work / "s2Gv3.pth", val_samples=0), steps_in_order(repeats)
+    task.build()
+    clips = {case: read_experiment(work / case, task.version, Findings()) for case in CASES}
+    batches: Any = [collate([item.load() for item in clips[case]], task.version) for case, _ in order]
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    for case in CASES:
-        trainer = lightning.Trainer(
-            accelerator="cpu", max_steps=1 if case == "warm-up" else steps, callbacks=[Clock()], **quiet
-        )
-        trainer.fit(task, VoiceDataModule(work / case, val_fraction=0, repeat_small=False, batch_size=2))
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, limit_val_batches=0, callbacks=[Clock()], **quiet)
+    trainer.fit(task, torch.utils.data.DataLoader(batches, batch_size=None))
     trainer.save_checkpoint(work / "ours.ckpt", weights_only=False)
     for name, version in VERSIONS.items():
         item = read_experiment(work / "equal", version, Findings())[0]
@@ -94,7 +98,7 @@ def measure_ours(work: Path, steps: int) -> dict[str, Any]:
     return results | {"checkpoint": (work / "ours.ckpt").stat().st_size}
 
 
-def measure_original(work: Path, steps: int, checkout: Path) -> dict[str, Any]:
+def measure_original(work: Path, repeats: int, checkout: Path) -> dict[str, Any]:
     sys.path[:0] = [str(checkout), str(checkout / "GPT_SoVITS")]
     import peft
     import utils
@@ -114,20 +118,19 @@ def measure_original(work: Path, steps: int, checkout: Path) -> dict[str, Any]:
         return getattr(data_utils, f"TextAudioSpeakerLoader{version.upper()}")(settings.data)
 
     results: dict[str, Any] = {case: [] for case in CASES}
-    for case in CASES:
+    for case, shortcut in steps_in_order(repeats):
         clips = dataset(case, VERSION)
         names = [name for name, _ in clips.audiopaths_sid_text]
         batch = data_utils.TextAudioSpeakerCollateV3()([clips[names.index(name)] for name in ("0.wav", "1.wav")])
         assert batch[2].any(), "the original could not read the clips; is ffmpeg on the PATH?"
-        for step in range(1 if case == "warm-up" else steps):
-            random.seed(step % 2)  # its coin then shows 0.84 for the flow branch, or 0.13 for the shortcut
-            started = time.perf_counter()
-            loss = network.train()(*batch, use_grad_ckpt=False)
-            optimizer.zero_grad()
-            loss.backward()
-            commons.clip_grad_value_(network.parameters(), None)
-            optimizer.step()
-            results[case].append(time.perf_counter() - started)
+        random.seed(shortcut)  # its coin then shows 0.84 for the flow branch, or 0.13 for the shortcut
+        started = time.perf_counter()
+        loss = network.train()(*batch, use_grad_ckpt=False)
+        optimizer.zero_grad()
+        loss.backward()
+        commons.clip_grad_value_(network.parameters(), None)
+        optimizer.step()
+        results[case].append(time.perf_counter() - started)
     utils.save_checkpoint(network, optimizer, 1e-4, 1, str(work / "G_1.pth"))
     for version in ("v3", "v4"):
         results[f"item {version}"] = median_seconds(lambda clips=dataset("equal", version): clips[0])  # noqa: B008
@@ -152,16 +155,16 @@ def main() -> None:
     parser.add_argument("--part", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.part:
-        part, work, steps = args.part[0], Path(args.part[1]), 2 * args.repeats
+        part, work = args.part[0], Path(args.part[1])
         if part == "inputs":
             write_inputs(work, args.clips)
             return
-        results = (
-            measure_ours(work, steps) if part == "ours" else measure_original(work, steps, args.original.absolute())
-        )
-        results["memory"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-            1 if sys.platform == "darwin" else 1024
-        )
+        if part == "ours":
+            results = measure_ours(work, args.repeats)
+        else:
+            results = measure_original(work, args.repeats, args.original.absolute())
+        unit = 1 if sys.platform == "darwin" else 1024
+        results["memory"] = unit * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         (work / f"{part}.json").write_text(json.dumps(results), encoding="utf-8")
         return
     with tempfile.TemporaryDirectory() as folder:

@@ -53,6 +53,7 @@ def test_quick_answers_do_not_import_torch(arguments):
 def test_networks_losses_and_media_do_not_import_lightning():
     names = ["media.images", "vision.network", "vision.backbones", "vision.lora", "vision.probe", "vision.scores"]
     names += ["media.audio", "codec.generator", "codec.discriminators", "codec.objective", "codec.jobs"]
+    names += ["voice.networks.synthesizer", "voice.networks.vocoders", "voice.flow", "voice.synthesis", "voice.text"]
     assert "lightning" not in modules_after("\n".join(f"import lit_tasks.{name}" for name in names))
 
 

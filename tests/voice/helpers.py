@@ -1,7 +1,6 @@
 """The original's outputs, and small voice runs."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import soundfile
@@ -14,10 +13,10 @@ from datamodules.voice.experiment import read_experiment
 from lit_tasks.voice.batches import collate
 from lit_tasks.voice.networks.synthesizer import Synthesizer
 from lit_tasks.voice.versions import SIZES, VERSIONS
-from tests.helpers import relative_error, write
+from tests.helpers import REPOSITORY, relative_error, write
 from tests.reference.weights import stand_in
 
-REFERENCE = Path(__file__).parents[1] / "reference" / "voice"
+REFERENCE = REPOSITORY / "tests/reference/voice"
 QUICK = {"val_draws": 1, "val_samples": 1, "sample_steps": 2}
 FIT = ["fit", "--config", "voice-demo", "--data.repeat_small=false", "--data.batch_size=2"]
 FIT += [f"--model.{name}={value}" for name, value in QUICK.items()]

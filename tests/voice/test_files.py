@@ -52,11 +52,13 @@ def test_a_lora_file_is_laid_out_as_the_originals(tuned):
     ("format", "option"), [("gpt-sovits", "init_from"), ("safetensors", "init_from"), ("merged", "base")]
 )
 def test_every_export_gives_the_tuned_network_back(experiment, format, option):
-    task, batch = built(experiment, lora_rank=8)
+    # In float16, as the published bases are, so that a merged file rounds only what was tuned.
+    base = save_base("base.pth", lambda weights: weights.update({key: weights[key].half() for key in weights}))
+    task, batch = built(experiment, lora_rank=8, base=base)
     (path,) = task.export(format, Path("out"))
-    again = voice(**{option: path})
+    again = voice(**{"base": base, option: path})
     again.build()
-    untuned = voice()
+    untuned = voice(base=base)
     untuned.build()
     errors = [relative_error(velocity(other, batch), velocity(task, batch)) for other in (again, untuned)]
     assert errors[0] <= (0 if format == "safetensors" else 2e-3) < errors[1] / 2

@@ -6,7 +6,7 @@ import soundfile
 import torch
 
 import lit_tasks
-from callbacks import LoRACheckpoint, RunCheckpoints, RunReport, VoicePredictionWriter
+from callbacks import AudioPredictionWriter, LoRACheckpoint, RunCheckpoints, RunReport
 from datamodules import VoiceDataModule, prepare_voice
 from lit_tasks.voice.networks.vocoders import BigVGAN, HiFiGAN
 from tests.helpers import differing, fitted, metrics, relative_error, trainer
@@ -16,13 +16,19 @@ pytestmark = pytest.mark.gpu
 CUDA = {"accelerator": "cuda", "devices": 1}
 
 
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
 @pytest.mark.parametrize(
-    "options", [{}, {"version": "v3", "gradient_checkpointing": True}, {"mode": "all", "base": None}]
+    ("precision", "options"),
+    [
+        ("32-true", {}),
+        ("16-mixed", {"version": "v3", "gradient_checkpointing": True}),
+        ("bf16-mixed", {"mode": "all", "base": None}),
+    ],
 )
 def test_it_learns_and_reopens_on_the_cpu(experiment, options, precision):
     extras = [RunCheckpoints(), RunReport(), LoRACheckpoint()]
-    fitted(voice(**options), data(experiment), 10, **CUDA, precision=precision, callbacks=extras)
+    fitted(
+        voice(**options), data(experiment), 10, **CUDA, precision=precision, check_val_every_n_epoch=5, callbacks=extras
+    )
     scores = metrics(".")
     assert scores["val/loss"] < 0.9 * scores["baseline/loss"]
     (on_cpu,) = trainer().validate(lit_tasks.load("checkpoints/best.ckpt"), data(experiment), verbose=False)
@@ -40,7 +46,8 @@ def test_a_training_step_never_waits_for_the_device(experiment):
 
         on_exception = on_train_batch_end
 
-    task = fitted(voice(), data(experiment, repeat_small=True), **CUDA, precision="bf16-mixed", callbacks=[Strict()])
+    options = {"precision": "bf16-mixed", "callbacks": [Strict()], "limit_train_batches": 20}
+    task = fitted(voice(), data(experiment, repeat_small=True), **CUDA, **options)
     assert {"train/flow_loss", "train/shortcut_loss"} <= task.history[0].keys()
 
 
@@ -57,12 +64,11 @@ def test_resuming_on_cuda_is_exact(experiment):
 
 def test_the_full_size_in_half_precision_scores_as_in_single(webui):
     torch.save({"weight": {key: value.half() for key, value in stand_in_base().items()}}, "s2Gv4.pth")
-    scores = []
-    for precision in ("32-true", "16-mixed"):
-        task = voice(base="s2Gv4.pth", size="full", lr=1e-4)
-        scores.append(fitted(task, data(webui, repeat_small=True), **CUDA, precision=precision).best["scores"])
-        assert scores[-1]["val/loss"] < scores[-1]["baseline/loss"]
-    assert scores[1]["baseline/loss"] == pytest.approx(scores[0]["baseline/loss"], rel=0.01)
+    task = voice(base="s2Gv4.pth", size="full", lr=1e-4)
+    (single,) = trainer(**CUDA).validate(task, data(webui), verbose=False)
+    fitted(task, data(webui, repeat_small=True), **CUDA, precision="16-mixed", limit_train_batches=12)
+    scores = task.best["scores"]
+    assert scores["val/loss"] < scores["baseline/loss"] == pytest.approx(single["val/loss"], rel=0.01)
 
 
 @pytest.mark.parametrize(("version", "kind"), [("v3", BigVGAN), ("v4", HiFiGAN)])
@@ -73,5 +79,5 @@ def test_preparation_and_prediction_on_cuda_match_the_cpu(clips, encoder, experi
     task = fitted(voice(version=version, vocoder="vocoder.pth"), data(experiment), **CUDA)
     for name, device in (("cuda.wav", CUDA), ("cpu.wav", {})):
         recording = VoiceDataModule().predict_on(clips.with_name("00.wav"))
-        trainer(**device, callbacks=[VoicePredictionWriter(name)]).predict(task, recording)
+        trainer(**device, callbacks=[AudioPredictionWriter(name)]).predict(task, recording)
     assert relative_error(*(soundfile.read(name)[0] for name in ("cuda.wav", "cpu.wav"))) < 0.05

@@ -43,7 +43,7 @@ def test_a_homograph_after_to_is_a_verb():
 
 def test_korean_follows_its_sound_changes():
     assert "".join(read_aloud("국물이 같이 좋아요", "ko").phonemes) == "ㄱㅜㅇㅁㅜㄹㅣ空ㄱㅏㅊㅣ空ㅈㅗㅇㅏㅇㅣㅗ."
-    assert "".join(read_aloud("각 그림이 된", "ko").phonemes) == "ㄱㅏㄱ空ㄲㅡㄹㅣㅁㅣ空ㄷㅜㅔㄴ."
+    assert "".join(read_aloud("각 그림이 된", "ko").phonemes) == "ㄱㅏㄱ空ㄲㅡㄹㅣㅁㅣ空ㄷㅗㅣㄴ."
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,14 @@ def test_the_demo_learns(run):
     assert exported("run") == ["demo_e1_s23_l32.pth"]
 
 
+@pytest.mark.parametrize(("recipe", "mark"), [("voice-v3", b"03"), ("voice-v4", b"04"), ("voice-small", b"04")])
+def test_every_recipe_trains(run, experiment, recipe, mark):
+    tiny = ["--model.size=tiny", "--model.base=demo", "--model.val_samples=0", "--trainer.max_steps=1"]
+    run("fit", "--config", recipe, "--data.root", experiment, *tiny, "--trainer.default_root_dir=run")
+    (path,) = Path("run").glob("SoVITS_weights_v?/singer_e1_s1_l32.pth")
+    assert path.read_bytes()[:2] == mark and metrics("run")["val/loss"] < metrics("run")["baseline/loss"]
+
+
 def test_a_run_folder(tuned):
     assert exported(tuned) == ["singer_e2_s8_l32.pth", "singer_e3_s12_l32.pth"]
     assert [row["split"] for row in rows_of(tuned / "split.csv")] == ["train"] * 7 + ["val"]

@@ -4,6 +4,7 @@ import logging
 import re
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 from pypinyin import Style, lazy_pinyin
 
@@ -53,7 +54,11 @@ def read(text: str) -> Reading:
 
 
 def _pinyin(text: str) -> list[str]:
-    return lazy_pinyin(text, Style.TONE3, neutral_tone_with_five=True, errors=lambda chars: ["?5"] * len(chars))
+    return lazy_pinyin(text, Style.TONE3, neutral_tone_with_five=True, errors=_unknown)
+
+
+def _unknown(characters: str) -> Any:
+    return ["?5"] * len(characters)  # pypinyin takes a list, though its annotation does not say so
 
 
 def _words(clause: str) -> list[_Word]:
