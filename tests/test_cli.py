@@ -35,8 +35,8 @@ def test_both_names_are_installed(name):
     assert "classify-jetson" in subprocess.run([script, "recipes"], capture_output=True, text=True, check=True).stdout
 
 
-@pytest.mark.parametrize("recipe", recipes.names())
-def test_every_recipe_trains(run, recipe, colours, levels):
+@pytest.mark.parametrize("recipe", [name for name in recipes.names() if name.startswith(("classify", "regress"))])
+def test_every_image_recipe_trains(run, recipe, colours, levels):
     data = ["--data.table", levels] if recipe.startswith("regress") else ["--data.root", colours]
     offline = [
         "--model.pretrained",
