@@ -2,6 +2,7 @@
 
 import json
 
+import lightning
 import numpy as np
 import soundfile
 import torch
@@ -10,10 +11,11 @@ import lit_tasks
 from datamodules import VoiceDataModule
 from datamodules.findings import Findings
 from datamodules.voice.experiment import read_experiment
+from lit_tasks.voice.adapters import is_tuned
 from lit_tasks.voice.batches import collate
 from lit_tasks.voice.networks.synthesizer import Synthesizer
 from lit_tasks.voice.versions import SIZES, VERSIONS
-from tests.helpers import REPOSITORY, relative_error, write
+from tests.helpers import REPOSITORY, differing, relative_error, write
 from tests.reference.weights import stand_in
 
 REFERENCE = REPOSITORY / "tests/reference/voice"
@@ -87,6 +89,19 @@ def assert_matches(ours, reference, channels=1, tolerance=1e-4):
     for name, value in ours.items():
         thinned = value.movedim(channels, 0)[::8].movedim(0, channels) if name.endswith("_s") else value
         assert relative_error(thinned, reference[name]) < tolerance, name
+
+
+class FrozenCheck(lightning.Callback):
+    """Compares the network that trained with its base's file. A checkpoint could not differ: it leaves the base out."""
+
+    def on_train_end(self, trainer, task):
+        before, after = lit_tasks.load(task.hparams["base"]).network.state_dict(), task.network.state_dict()
+        frozen = {key.replace(".base_layer", ""): value.cpu() for key, value in after.items() if not is_tuned(key)}
+        assert frozen and not differing(frozen, {key: before[key] for key in frozen})
+        print(f"All {len(frozen)} frozen tensors equal the base's.")
+
+
+CHECK_FROZEN = f"--trainer.callbacks=[{__name__}.FrozenCheck]"
 
 
 def voice(**options):

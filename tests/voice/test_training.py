@@ -10,10 +10,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import lit_tasks
 from callbacks import LoRACheckpoint, RunCheckpoints
 from lit_tasks import UserError
-from lit_tasks.voice import adapters
 from lit_tasks.voice.base import load_base
 from tests.helpers import checkpoint, differing, fitted, metrics, rows_of, spawn, trainer
-from tests.voice.helpers import FIT, data, voice
+from tests.voice.helpers import CHECK_FROZEN, FIT, data, voice
 
 
 def exported(run):
@@ -153,10 +152,9 @@ def test_all_weights_train_from_nothing_and_make_a_base(run, experiment):
     parts = {key.split(".")[1] for key in differing(first, last)}
     assert parts == {"enc_p", "ref_enc", "bridge", "wns1", "cfm"} and not exported("all")
     assert metrics("all")["val/loss"] < metrics("all")["baseline/loss"]
-    run(*fit, "--model.base", "all/checkpoints/best.ckpt", "--trainer.default_root_dir", "lora")
+    said = run(*fit, "--model.base", "all/checkpoints/best.ckpt", CHECK_FROZEN, "--trainer.default_root_dir=lora").out
     assert metrics("lora")["baseline/loss"] == pytest.approx(metrics("all")["val/loss"], rel=1e-6)
-    frozen = lit_tasks.load("lora/checkpoints/last.ckpt").network.state_dict()
-    assert sum(not adapters.is_tuned(key) for key in frozen) > 100
+    assert "frozen tensors equal" in said
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,54 @@
+"""Train voice-small on one speaker, adapt it to another with LoRA, and compare it with its base on held-out clips.
+
+    python -m benchmarks.voice_learning --ljspeech ljspeech --work FOLDER
+
+It needs Debian's asterisk-core-sounds-en and asterisk-core-sounds-en-g722. Run again, it goes on where it stopped.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+import cli
+from tests.voice.asterisk import write_prompts
+from tests.voice.helpers import CHECK_FROZEN
+
+ENCODER = "facebook/wav2vec2-base-960h"
+
+
+def run(*arguments: str | Path) -> None:
+    if status := cli.main(list(map(str, arguments))):
+        sys.exit(status)
+
+
+def fit(folder: Path, *options: str | Path) -> Path:
+    last = folder / "checkpoints/last.ckpt"
+    start = ["--ckpt_path", last] if last.exists() else ["--config=voice-small", "--trainer.default_root_dir", folder]
+    run("fit", *start, *options)
+    return last.with_name("best.ckpt")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--ljspeech", type=Path, required=True, help="a folder with metadata.csv and its clips")
+    parser.add_argument("--work", type=Path, required=True, help="where the experiment folders and the runs go")
+    parser.add_argument("--epochs", type=int, default=3, help="of the adaptation")
+    args = parser.parse_args()
+    work, prompts = args.work, args.work / "prompts/clips.list"
+    if not prompts.exists():
+        write_prompts(prompts.parent)
+    run("prepare", prompts, "--output", work / "allison", "--encoder", ENCODER)
+    run("prepare", args.ljspeech / "metadata.csv", "--output", work / "lj", "--encoder", ENCODER)
+    base = fit(work / "base", "--data.root", work / "allison", "--model.mode=all")
+    adaptation = ["--model.base", base, f"--trainer.max_epochs={args.epochs}", CHECK_FROZEN]
+    tuned = fit(work / "tuned", "--data.root", work / "lj", *adaptation)
+    run("validate", "--ckpt_path", tuned, "--model.val_samples=64", "--output", work / "scores.json")
+
+    scores = json.loads((work / "scores.json").read_bytes())
+    for name in ("loss", "mel_distance"):
+        print(f"{name} is {1 - scores[f'val/{name}'] / scores[f'baseline/{name}']:.1%} lower than the base's")
+
+
+if __name__ == "__main__":
+    main()
