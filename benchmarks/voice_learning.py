@@ -17,12 +17,12 @@ from tests.voice.helpers import CHECK_FROZEN
 ENCODER = "facebook/wav2vec2-base-960h"
 
 
-def run(*arguments: str | Path) -> None:
+def run(*arguments: object) -> None:
     if status := cli.main(list(map(str, arguments))):
         sys.exit(status)
 
 
-def fit(folder: Path, *options: str | Path) -> Path:
+def fit(folder: Path, *options: object) -> Path:
     last = folder / "checkpoints/last.ckpt"
     start = ["--ckpt_path", last] if last.exists() else ["--config=voice-small", "--trainer.default_root_dir", folder]
     run("fit", *start, *options)

@@ -18,6 +18,7 @@ import tempfile
 import time
 import wave
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -87,14 +88,14 @@ def measure_ours(work: Path, repeats: int) -> dict[str, Any]:
     task.build()
     clips = {case: read_experiment(work / case, task.version, Findings()) for case in CASES}
     batches: Any = [collate([item.load() for item in clips[case]], task.version) for case, _ in order]
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    quiet: Any = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, limit_val_batches=0, callbacks=[Clock()], **quiet)
     trainer.fit(task, torch.utils.data.DataLoader(batches, batch_size=None))
     trainer.save_checkpoint(work / "ours.ckpt", weights_only=False)
     for name, version in VERSIONS.items():
         item = read_experiment(work / "equal", version, Findings())[0]
         # Collated too, because the cache's file is mapped and not read until then.
-        results[f"item {name}"] = median_seconds(lambda item=item, version=version: collate([item.load()], version))
+        results[f"item {name}"] = median_seconds(partial(lambda one, kind: collate([one.load()], kind), item, version))
     return results | {"checkpoint": (work / "ours.ckpt").stat().st_size}
 
 
@@ -133,12 +134,12 @@ def measure_original(work: Path, repeats: int, checkout: Path) -> dict[str, Any]
         results[case].append(time.perf_counter() - started)
     utils.save_checkpoint(network, optimizer, 1e-4, 1, str(work / "G_1.pth"))
     for version in ("v3", "v4"):
-        results[f"item {version}"] = median_seconds(lambda clips=dataset("equal", version): clips[0])  # noqa: B008
+        results[f"item {version}"] = median_seconds(partial(dataset("equal", version).__getitem__, 0))
     return results | {"checkpoint": (work / "G_1.pth").stat().st_size}
 
 
 def figures(results: dict[str, Any]) -> dict[str, float]:
-    rows = {}
+    rows: dict[str, float] = {}
     for case in ("equal", "mixed"):
         plain, shortcut = min(results[case][::2]), min(results[case][1::2])
         rows |= {f"{case} lengths, flow step (s)": plain, f"{case} lengths, shortcut step (s)": shortcut}
