@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := $(VENV)/.installed
-DEMOS := classify regress codec
+DEMOS := classify regress codec voice
 
 .PHONY: install demo lint test test-real test-gpu
 

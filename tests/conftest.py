@@ -47,7 +47,7 @@ def run(capsys):
     return command
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def real_data():
     assert "LIT_TASKS_DATA" in os.environ, "set LIT_TASKS_DATA to the folder that docs/development.md describes"
     return Path(os.environ["LIT_TASKS_DATA"])

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from lit_tasks.voice.base import DEMO, Base, load_base
 from lit_tasks.voice.encoder import DEFAULT_ENCODER, is_same_encoder
 from lit_tasks.voice.networks.synthesizer import Synthesizer
 from lit_tasks.voice.versions import SIZES, VERSIONS
+
+if TYPE_CHECKING:
+    from schedule_model import LayeredModel
 
 _DEFAULT_RANK = 32
 
@@ -205,6 +208,15 @@ class VoiceTask(Task):
         self.network, self.hparams["lora_rank"] = network.to(self.device), rank
         facts = {"version": self.version.name, "size": self.hparams["size"], "lora_rank": rank}
         self._blueprint = facts | {"base": None if rank is None else base.digest}
+
+    def layered(self, micro_batch_size: int, length: int | None = None) -> "LayeredModel":
+        """Return the network as a chain of layers, with `length` frames of noise, for `schedule_model.profile`."""
+        from lit_tasks.voice.layered import layered
+
+        if self._blueprint is None:  # any weights take as long, so no base is read
+            network = Synthesizer(self.version, SIZES[self.hparams["size"]])
+            self._assemble(Base(network, ""), (self.hparams["lora_rank"] or _DEFAULT_RANK) if self.adapts else None)
+        return layered(self.network, micro_batch_size, length)
 
     def rebuild(self, blueprint: dict[str, Any]) -> None:
         if blueprint["base"] is None:

@@ -34,6 +34,7 @@ RECIPES = {
     "classify-demo": ["--model.backbone", "timm/test_resnet", "--model.image_size=32"],
     "regress-demo": ["--model.backbone", "timm/test_resnet", "--model.image_size=32", "--model.mode", "lora"],
     "codec-demo": ["--sequence_length", 800],
+    "voice-demo": ["--sequence_length", 20],
 }
 
 
@@ -83,7 +84,7 @@ def test_sizes_are_exact_and_the_profile_reopens():
 def test_a_recipe_is_profiled_planned_and_verified(run, recipe):
     run("schedule", "profile", "--config", recipe, *RECIPES[recipe], *QUICK, "--ranks", 1, "--micro_batch_size", 2)
     run("schedule", "plan", "--profile", "profile.json", "--devices", 1, "--global_batch", 4, "--output", "plan.json")
-    assert len(Plan.load("plan.json").costs.layer_names) > 4
+    assert len(Plan.load("plan.json").costs.layer_names) > (3 if recipe == "voice-demo" else 4)  # it has one block
     assert "1f1b" in run("schedule", "verify", "plan.json", "--steps", 1).out
 
     stored = json.loads(Path("plan.json").read_text(encoding="utf-8"))

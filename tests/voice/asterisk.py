@@ -4,11 +4,8 @@ import gzip
 import sys
 from pathlib import Path
 
-import av
-import numpy as np
-import soundfile
+from tests.asterisk import SOUNDS, convert
 
-SOUNDS = Path("/usr/share/asterisk/sounds/en_US_f_Allison")
 TRANSCRIPTS = Path("/usr/share/doc/asterisk-core-sounds-en/core-sounds-en.txt.gz")
 _BYTES_A_SECOND = 8000
 
@@ -22,9 +19,7 @@ def write_prompts(folder, most_seconds=float("inf")):
         source = SOUNDS / f"{name}.g722"
         seconds = source.stat().st_size / _BYTES_A_SECOND if source.is_file() else 0
         if 1.5 <= seconds <= 8 and not set("[(<") & set(text) and (total := total + seconds) <= most_seconds:
-            with av.open(source, format="g722") as container:
-                pcm = np.concatenate([frame.to_ndarray()[0] for frame in container.decode(audio=0)])
-            soundfile.write(path := folder / f"{name.replace('/', '-')}.wav", pcm, 16_000)
+            path = convert(source, folder / f"{name.replace('/', '-')}.wav")
             lines.append(f"{path.name}|allison|en|{text}\n")
     (folder / "clips.list").write_text("".join(lines), encoding="utf-8")
     return folder / "clips.list"

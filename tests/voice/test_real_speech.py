@@ -1,7 +1,6 @@
 """Real speech through a real encoder. Run with `make test-real`; see docs/voice.md."""
 
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -20,9 +19,8 @@ ENCODER = "--encoder=facebook/wav2vec2-base-960h"
 
 
 @pytest.fixture(scope="module")
-def ljspeech():
-    assert "LIT_TASKS_DATA" in os.environ, "set LIT_TASKS_DATA to the folder that holds ljspeech"
-    return Path(os.environ["LIT_TASKS_DATA"], "ljspeech")
+def ljspeech(real_data):
+    return real_data / "ljspeech"
 
 
 @pytest.fixture(scope="module")

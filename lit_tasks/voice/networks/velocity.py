@@ -76,7 +76,7 @@ class VelocityNetwork(nn.Module):
                     part = block(part, modulation[group], turns, mask)
             outputs.append(F.pad(part, (0, 0, 0, total - part.shape[1])))
         scale, shift = self.norm_out(clock)[:, None].chunk(2, 2)
-        return self.proj_out(_modulated(torch.cat(outputs), shift, scale)).float()
+        return self.proj_out(modulated(torch.cat(outputs), shift, scale)).float()
 
     def start_as_identity(self) -> None:
         """Close every gate, from which a diffusion transformer learns fastest when it starts from nothing."""
@@ -94,7 +94,7 @@ def similar_lengths(frames: Sequence[int], worth: int) -> list[slice]:
     return [slice(*ends) for ends in pairwise([*starts, len(frames)])]
 
 
-def _modulated(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+def modulated(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, F.layer_norm(x, x.shape[2:], eps=1e-6), 1 + scale)
 
 
@@ -112,8 +112,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, modulation: Tensor, turns: Tensor, mask: Tensor | None) -> Tensor:
         shift, scale, gate, ff_shift, ff_scale, ff_gate = modulation.chunk(6, 2)
-        x = torch.addcmul(x, gate, self.attn(_modulated(x, shift, scale), turns, mask))
-        return torch.addcmul(x, ff_gate, self.ff(_modulated(x, ff_shift, ff_scale)))
+        x = torch.addcmul(x, gate, self.attn(modulated(x, shift, scale), turns, mask))
+        return torch.addcmul(x, ff_gate, self.ff(modulated(x, ff_shift, ff_scale)))
 
 
 class _Attention(nn.Module):
