@@ -17,7 +17,7 @@ from lit_tasks.vision.probe import fit_probe
 from lit_tasks.vision.task import ImageTask
 
 _DEFAULT_EPOCHS = 10
-_REFINING_EPOCHS_ON_CPU = 1
+_REFINING_EPOCHS_ON_CPU = 2
 # The first gradients through a probed head are large, and unclipped they undo more than a short run can mend.
 _REFINING_GRADIENT_NORM = 1.0
 
