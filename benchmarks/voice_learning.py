@@ -33,7 +33,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--ljspeech", type=Path, required=True, help="a folder with metadata.csv and its clips")
     parser.add_argument("--work", type=Path, required=True, help="where the experiment folders and the runs go")
-    parser.add_argument("--epochs", type=int, default=3, help="of the adaptation")
     args = parser.parse_args()
     work, prompts = args.work, args.work / "prompts/clips.list"
     if not prompts.exists():
@@ -41,8 +40,7 @@ def main() -> None:
     run("prepare", prompts, "--output", work / "allison", "--encoder", ENCODER)
     run("prepare", args.ljspeech / "metadata.csv", "--output", work / "lj", "--encoder", ENCODER)
     base = fit(work / "base", "--data.root", work / "allison", "--model.mode=all")
-    adaptation = ["--model.base", base, f"--trainer.max_epochs={args.epochs}", CHECK_FROZEN]
-    tuned = fit(work / "tuned", "--data.root", work / "lj", *adaptation)
+    tuned = fit(work / "tuned", "--data.root", work / "lj", "--model.base", base, CHECK_FROZEN)
     run("validate", "--ckpt_path", tuned, "--model.val_samples=64", "--output", work / "scores.json")
 
     scores = json.loads((work / "scores.json").read_bytes())

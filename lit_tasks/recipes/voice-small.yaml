@@ -5,7 +5,7 @@ model:
     version: v4
     size: small
     lr: 0.001
-    lr_decay: 0.9
+    lr_decay: 0.8
     val_samples: 4
 data:
   class_path: datamodules.VoiceDataModule

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from lit_tasks.voice.networks.layers import frame_mask
@@ -11,6 +12,8 @@ from lit_tasks.voice.networks.velocity import INPUT_REACH, VelocityNetwork
 
 SHORTCUT_SHARE = 0.3
 _FINEST_HALVING = 7
+# Makes the features as large as the positions that the velocity network adds to them.
+_GUIDE_GAIN = 4
 
 
 class Draws(NamedTuple):
@@ -74,6 +77,13 @@ def attempt(
             second = network(noisy + half[:, None, None] * first, *given, time + half, told)
         target, step = (first + second) / 2, 2 * half
     return Attempt(network(noisy, *given, time, step), target, frame_mask(lengths, mel.shape[2]).mT & ~prompted)
+
+
+def guide_loss(features: Tensor, mel: Tensor, lengths: Tensor) -> Tensor:
+    """Ask the features to sketch the mel. From a random start, the flow alone is slow to notice the content."""
+    sketch = F.interpolate(mel.mT, features.shape[1], mode="linear").mT
+    mask = frame_mask(lengths, mel.shape[2])
+    return ((features.float() / _GUIDE_GAIN - sketch).abs().mean(1, True) * mask).sum() / mask.sum()
 
 
 def _without_cast_cache(device: str) -> torch.autocast:

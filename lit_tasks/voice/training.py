@@ -1,7 +1,6 @@
 """`VoiceLoRA`: the steps of training, validation and prediction."""
 
 import os
-from collections.abc import Callable
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -87,13 +86,17 @@ class VoiceLoRA(VoiceTask):
         # Every rank takes the same branch, or the quicker ones would wait.
         coin = np.random.default_rng([self._coin_seed, self.current_epoch, batch_idx]).random()
         shortcut = coin < flow.SHORTCUT_SHARE
-        loss = self._attempt(batch, lambda mel: flow.random_draws(mel, shortcut)).loss()
-        self.track({"loss": loss, "shortcut_loss" if shortcut else "flow_loss": loss}, len(batch.frames))
+        features, mel = self.network(batch)
+        loss = self._attempt(batch, features, mel, flow.random_draws(mel, shortcut)).loss()
+        figures = {"loss": loss, "shortcut_loss" if shortcut else "flow_loss": loss}
+        if self.hparams["base"] is None:
+            figures["guide_loss"] = flow.guide_loss(features, mel, batch.mel_lengths)
+            loss = loss + figures["guide_loss"]
+        self.track(figures, len(batch.frames))
         return loss
 
-    def _attempt(self, batch: Batch, draw: Callable[[Tensor], flow.Draws]) -> flow.Attempt:
-        features, mel = self.network(batch)
-        return flow.attempt(self.network.velocity, features, mel, batch.mel_lengths, batch.frames, draw(mel))
+    def _attempt(self, batch: Batch, features: Tensor, mel: Tensor, draws: flow.Draws) -> flow.Attempt:
+        return flow.attempt(self.network.velocity, features, mel, batch.mel_lengths, batch.frames, draws)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.progress = [self.current_epoch + 1, self.global_step + 1]
@@ -128,7 +131,8 @@ class VoiceLoRA(VoiceTask):
     def _fixed_attempt(self, item: dict[str, Any]) -> flow.Attempt:
         batch = collate([item["clip"]] * self.hparams["val_draws"], self.version)
         batch = self.transfer_batch_to_device(batch, self.device, 0)
-        return self._attempt(batch, lambda mel: flow.fixed_draws(mel, item["seed"]))
+        features, mel = self.network(batch)
+        return self._attempt(batch, features, mel, flow.fixed_draws(mel, item["seed"]))
 
     def _score(self, item: dict[str, Any]) -> _Result:
         scores, clip = {"loss": float(self._fixed_attempt(item).loss())}, item["clip"]

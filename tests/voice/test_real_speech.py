@@ -51,7 +51,7 @@ def test_the_full_size_trains_and_exports(run, prepared):
 
 
 def test_a_small_base_from_one_speaker_adapts_to_another(run, prepared):
-    """A third of benchmarks/voice_learning.py. So weak a base gains less in mel distance: about 12%."""
+    """A third of benchmarks/voice_learning.py. So weak a base gains less in mel distance."""
     run("prepare", write_prompts(Path("prompts"), 240), "--output", "allison", ENCODER)
     fit = ["fit", "--config", "voice-small", "--trainer.check_val_every_n_epoch=2", "--trainer.max_epochs"]
     run(*fit, 4, "--model.mode=all", "--data.root=allison", "--trainer.default_root_dir=base")

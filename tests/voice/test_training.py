@@ -134,7 +134,9 @@ def test_about_three_steps_in_ten_take_the_shortcut_whatever_the_rank(experiment
     class Count(lightning.Callback):
         def on_train_batch_end(self, trainer, task, outputs, batch, batch_idx):
             monkeypatch.setattr(task, "track", lambda figures, count: branches.append("shortcut_loss" in figures))
-            attempt = task._attempt(batch, lambda mel: lit_tasks.voice.flow.random_draws(mel, False))
+            features, mel = task.network(batch)
+            attempt = task._attempt(batch, features, mel, lit_tasks.voice.flow.random_draws(mel, False))
+            monkeypatch.setattr(task.network, "forward", lambda _: (features, mel))
             monkeypatch.setattr(task, "_attempt", lambda *_: attempt)
             for index in range(1000):
                 task.training_step(batch, index % 500)
@@ -155,6 +157,8 @@ def test_all_weights_train_from_nothing_and_make_a_base(run, experiment):
     said = run(*fit, "--model.base", "all/checkpoints/best.ckpt", CHECK_FROZEN, "--trainer.default_root_dir=lora").out
     assert metrics("lora")["baseline/loss"] == pytest.approx(metrics("all")["val/loss"], rel=1e-6)
     assert "frozen tensors equal" in said
+    guided = [row["train/guide_loss"] for row in checkpoint("all")["lit_tasks"]["history"]]
+    assert guided[1] < guided[0] and "train/guide_loss" not in metrics("lora")
 
 
 @pytest.mark.parametrize(
