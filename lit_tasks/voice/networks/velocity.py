@@ -17,6 +17,7 @@ _LAST_POSITION = 4095
 # The padded frames that another pass through the blocks must save to pay for itself. An accelerator needs larger work.
 _WORTH_A_PASS = {"cpu": 64}
 _WORTH_A_PASS_ELSEWHERE = 2048
+_CONSTANT_CHANNEL = 12
 
 
 class VelocityNetwork(nn.Module):
@@ -79,10 +80,19 @@ class VelocityNetwork(nn.Module):
         return self.proj_out(modulated(torch.cat(outputs), shift, scale)).float()
 
     def start_as_identity(self) -> None:
-        """Close every gate, from which a diffusion transformer learns fastest when it starts from nothing."""
+        """Close every gate, and answer with the input negated, which is most of the right answer."""
         for name, parameter in self.named_parameters():
-            if "attn_norm" in name or name.startswith(("norm_out", "proj_out")):
+            if "attn_norm" in name or name.startswith(("norm_out", "proj_out", "input_embed.conv_pos_embed.conv1d.2")):
                 nn.init.zeros_(parameter)
+        # The input gets channels of its own. A few large constant ones keep the last norm from rescaling each frame.
+        into, width = self.input_embed.proj, self.proj_out.in_features
+        constants = width // 48
+        for own in (slice(MEL_BANDS), slice(-constants, None)):
+            into.weight[own], into.bias[own] = 0, 0
+        into.weight[:MEL_BANDS, :MEL_BANDS] = torch.eye(MEL_BANDS)
+        into.bias[-constants:] = _CONSTANT_CHANNEL * (-1) ** torch.arange(constants)
+        spread = ((constants * _CONSTANT_CHANNEL**2 + MEL_BANDS) / width) ** 0.5
+        self.proj_out.weight[:, :MEL_BANDS] = -spread * torch.eye(MEL_BANDS)
 
 
 def similar_lengths(frames: Sequence[int], worth: int) -> list[slice]:
