@@ -24,6 +24,9 @@ class Baseline:
 
     def __init__(self, codec: Codec) -> None:
         self._generator, self._families = copy.deepcopy(codec.generator), copy.deepcopy(codec.discriminators)
+        for layer in self._generator.modules():
+            if isinstance(layer, torch.nn.LSTM):
+                layer.flatten_parameters()  # a copy's lie apart, which would slow cuDNN
         self._optimizers = [
             torch.optim.AdamW(part.parameters(), 3e-4, (0.5, 0.9)) for part in (self._generator, self._families)
         ]

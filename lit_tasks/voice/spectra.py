@@ -2,7 +2,6 @@
 
 import functools
 
-import av
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -46,6 +45,8 @@ def log_mel(normalised: Tensor) -> Tensor:
 
 def resample_as_ffmpeg(wave: np.ndarray, rate: int, new_rate: int) -> np.ndarray:
     """Other resamplers fill the top bands of v3's mel differently from what its base was trained on."""
+    import av
+
     frame = av.AudioFrame.from_ndarray(wave[None], format="flt", layout="mono")
     frame.sample_rate = rate
     resampler = av.AudioResampler(format="flt", layout="mono", rate=new_rate)

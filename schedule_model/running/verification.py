@@ -1,5 +1,6 @@
 """Run plans for real, and set what was measured beside what was predicted."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -114,6 +115,14 @@ def _run(plans: list[Plan], build: Builder, setting: Setting, steps: int, device
     return [trial.outcome(fresh) for trial in trials]
 
 
+def _allocated(device: torch.device) -> int:
+    """Return what a GPU holds now, for other plans or for the caller, which is no part of a plan's peak."""
+    if device.type != "cuda":
+        return 0
+    gc.collect()
+    return torch.cuda.memory_allocated()
+
+
 class _Trial:
     def __init__(self, plan: Plan, model: LayeredModel, setting: Setting, device: torch.device, alone: bool) -> None:
         if list(model.layers) != plan.costs.layer_names:
@@ -122,6 +131,7 @@ class _Trial:
                 f"{len(plan.costs.layer_names)} ({listed(plan.costs.layer_names, 4)})."
             )
         self.plan, self.device, self.alone = plan, device, alone
+        self.held_by_others = _allocated(device)
         layout = plan.layout
         grid = np.arange(layout.devices).reshape(layout.data_parallel, layout.ranks)
         own, _ = dist.new_subgroups_by_enumeration(grid.tolist())
@@ -138,6 +148,8 @@ class _Trial:
 
     def step(self) -> None:
         pipeline, clock = self.pipeline, self.pipeline.clock
+        if not self.alone:
+            self.held_by_others = _allocated(self.device)
         self._move(self.device)
         if clock.cuda:
             torch.cuda.reset_peak_memory_stats()
@@ -157,7 +169,7 @@ class _Trial:
             self.optimizer.step()
         clock.mark()
         self.records.append((clock.origin, clock.read()))
-        self.peak = torch.cuda.max_memory_allocated() if clock.cuda else 0
+        self.peak = torch.cuda.max_memory_allocated() - self.held_by_others if clock.cuda else 0
         self.squared_norm = sum(float(gradient.float().norm()) ** 2 for gradient in gradients)
         self._leave_device()
 
