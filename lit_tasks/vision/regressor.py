@@ -95,8 +95,10 @@ class ImageRegressor(ImageTraining):
         """Return the centre and scale, copied to a device once rather than in every step."""
         facts = (self.fact("centre"), self.fact("scale"))
         if self._scaling_on.get(device, (None,))[0] != facts:
+            # In float32 the targets' unit would change their last bits, and training magnifies that to several percent.
+            dtype = torch.float32 if device.type == "mps" else torch.float64
             with torch.inference_mode(False):
-                centre, scale = (torch.tensor(fact, device=device) for fact in facts)
+                centre, scale = (torch.tensor(fact, dtype=dtype, device=device) for fact in facts)
             self._scaling_on[device] = (facts, centre, scale)
         return self._scaling_on[device][1:]
 
@@ -105,15 +107,22 @@ class ImageRegressor(ImageTraining):
             # [N] against [N, 1] would broadcast, and compare every prediction with every target.
             raise UserError(f"Targets must have the shape [batch, {len(self.names)}], not {list(targets.shape)}.")
         centre, scale = self._scaling(targets.device)
-        return ((targets.log() if self._log_targets else targets).float() - centre) / scale
+        values = targets.to(centre.dtype)
+        return (((values.log() if self._log_targets else values) - centre) / scale).float()
 
     def answers(self, outputs: Tensor) -> Tensor:
         centre, scale = self._scaling(outputs.device)
-        values = outputs * scale + centre
+        values = outputs * scale.float() + centre.float()
         return values.exp() if self._log_targets else values
 
     def _loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
         return self._distance(outputs, encoded)
+
+    def _probe_loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        if self._distance is functional.l1_loss:
+            # At L1's corners the solver stalls, wherever rounding leaves it.
+            return functional.smooth_l1_loss(outputs, encoded, beta=0.05)
+        return self._loss(outputs, encoded)
 
     def _figures(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
         return {"mse": functional.mse_loss(self.answers(outputs), self.answers(encoded))}

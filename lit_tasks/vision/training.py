@@ -39,6 +39,9 @@ class ImageTraining(ImageTask):
     @abstractmethod
     def _loss(self, outputs: Tensor, encoded: Tensor) -> Tensor: ...
 
+    def _probe_loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        return self._loss(outputs, encoded)
+
     @abstractmethod
     def _figures(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
         """Return the batch means that are tracked beside the training loss."""
@@ -161,7 +164,7 @@ class ImageTraining(ImageTask):
         with torch.autocast(self.device.type, enabled=False):
             with torch.enable_grad():
                 solution = fit_probe(
-                    features, encoded, self._strata(encoded), lambda *pair: self._loss(*pair) * separate
+                    features, encoded, self._strata(encoded), lambda *pair: self._probe_loss(*pair) * separate
                 )
             with torch.no_grad():
                 for parameter, value in zip((head.weight, head.bias), solution, strict=True):

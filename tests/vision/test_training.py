@@ -257,6 +257,15 @@ def test_gradient_training_does_not_depend_on_the_unit():
     assert scaled["val/rmse"] / 1000 == pytest.approx(plain["val/rmse"], rel=0.05)
 
 
+def test_whole_targets_in_another_unit_give_the_very_same_weights(levels):
+    def weights(unit):
+        rows = "".join(f"photos/{number}.png,{number * 7 % 13 * unit}\n" for number in range(30))
+        data = ImageTableDataModule(write(f"{unit}.csv", "image,count\n" + rows), root=levels.parent, batch_size=4)
+        return fitted(regressor(), data, 2).network.state_dict()
+
+    assert not differing(weights(1), weights(1000))
+
+
 def test_scores_do_not_depend_on_the_batch_size(regressed, levels):
     task = lit_tasks.load(regressed / "checkpoints/best.ckpt")
     first, second = (
