@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_trainer(verb: str, options: list[str]) -> None:
-    from lit_tasks.runtime.command_line import CommandLine
+    from lit_tasks.runtime.command_line import CommandLine, find_users_modules
 
     # Before the slow imports, so that a mistyped recipe or a broken config is named at once.
     command = CommandLine(verb, options)
@@ -76,7 +76,7 @@ def _run_trainer(verb: str, options: list[str]) -> None:
     from callbacks.predictions import writer_for
     from lit_tasks.runtime.cli import TaskCLI
 
-    _find_users_modules()
+    find_users_modules()
     TaskCLI(
         command,
         checkpoints=callbacks.RunCheckpoints,
@@ -86,20 +86,15 @@ def _run_trainer(verb: str, options: list[str]) -> None:
     ).run()
 
 
-def _find_users_modules() -> None:
-    """Let class paths name the user's own files. Ours are imported by now, so their callbacks.py hides nothing."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
-
-
 def _open_task(path: Path, base: Path | None = None) -> Any:
     import pydoc
 
     from lit_tasks.runtime.checkpoint import own_entry, read_checkpoint
+    from lit_tasks.runtime.command_line import find_users_modules
     from lit_tasks.runtime.loading import task_from
 
     checkpoint = read_checkpoint(path)
-    _find_users_modules()
+    find_users_modules()
     pydoc.locate(own_entry(checkpoint)["class_path"])  # imports the user's own task, as the Trainer's verbs do
     return task_from(checkpoint, base)
 

@@ -16,11 +16,12 @@ from datamodules.findings import Findings
 from datamodules.voice.buckets import length_fault
 from datamodules.voice.layout import Layout
 from datamodules.voice.lists import Entry, Finder
-from lit_tasks.errors import UnreadableFile, UserError, first_line, listed
+from lit_tasks.errors import UnreadableFile, UserError, listed
 from lit_tasks.media.audio import AudioInfo, inspect_audio, length_at, read_audio
 from lit_tasks.media.files import readable_name
 from lit_tasks.runtime.atomic import PathLike, remove_unfinished, replacing, write_text
 from lit_tasks.runtime.console import progress, say
+from lit_tasks.runtime.device import trying_device
 from lit_tasks.runtime.text import csv_text, read_text
 from lit_tasks.voice.encoder import DEFAULT_ENCODER, SpeechEncoder, encoder_input, is_same_encoder, stored_pcm
 from lit_tasks.voice.text import read_aloud, require_language
@@ -100,10 +101,8 @@ def _claim(layout: Layout) -> dict[str, str] | None:
 
 
 def _device(name: str | None) -> torch.device:
-    try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"--device {name} cannot be used: {first_line(error)[:120]}") from error
+    with trying_device(name) as device:
+        return torch.empty(0, device=device).device
 
 
 def _check(entries: list[Entry], source: Path) -> list[_Job]:

@@ -18,6 +18,7 @@ from lit_tasks.media.files import inputs_at, mirrored
 from lit_tasks.media.wav import check_wav_targets, write_wav
 from lit_tasks.runtime.atomic import replacing
 from lit_tasks.runtime.console import bar, say
+from lit_tasks.runtime.device import trying_device
 
 _ARRAY_MAGIC = b"\x93NUMPY"
 _FRAMES_A_BLOCK = 1024
@@ -29,10 +30,8 @@ Advance = Callable[[float], None]
 def codec_on(task: Any, device: str | None, checkpoint: Path) -> Any:
     if not hasattr(task, "encode_files"):
         raise UserError(f"{checkpoint} holds a {type(task).__name__}, not a Codec.")
-    try:
-        return task.to(torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu")))
-    except (RuntimeError, AssertionError) as error:
-        raise UserError(f"--device {device} cannot be used: {first_line(error)[:200]}") from error
+    with trying_device(device) as chosen:
+        return task.to(chosen)
 
 
 def encode_files(

@@ -1,12 +1,11 @@
 """From a recipe to its network's layers, for `lightning schedule`. torch is imported only when they are asked for."""
 
 import json
-import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import lit_tasks
 from lit_tasks.errors import UserError
+from lit_tasks.runtime.command_line import CommandLine, find_users_modules
 
 if TYPE_CHECKING:
     from schedule_model import LayeredModel
@@ -14,8 +13,6 @@ if TYPE_CHECKING:
 
 def settings_from(arguments: list[str]) -> dict[str, Any]:
     """Return the `class_path` and `init_args` that configs and `--model.NAME` flags come to."""
-    from lit_tasks.runtime.command_line import CommandLine
-
     layers = [
         layer if isinstance(layer, str) else f"--model={json.dumps(layer['model'], default=str)}"
         for layer in CommandLine("fit", arguments).layers
@@ -27,7 +24,7 @@ def settings_from(arguments: list[str]) -> dict[str, Any]:
 
     from lit_tasks.runtime.complaints import reword
 
-    _find_users_modules()
+    find_users_modules()
     parser = ArgumentParser(exit_on_error=False, allow_abbrev=False)
     parser.add_subclass_arguments(lightning.LightningModule, "model", required=True)
     try:
@@ -42,15 +39,10 @@ def layered(settings: dict[str, Any], from_user: bool, length: int | None, micro
 
     name = settings["class_path"]
     if from_user:
-        _find_users_modules()
+        find_users_modules()
     elif not name.startswith(f"{lit_tasks.__name__}."):
         raise UserError(f"The plan is for your own {name}. Give its --config again.")
     kind: Any = pydoc.locate(name) if from_user else getattr(lit_tasks, name.rpartition(".")[2], None)
     if not hasattr(kind, "layered"):
         raise UserError(f"{name} has no `layered` method. Add one, or profile a function of yours with --function.")
     return kind(**settings["init_args"]).layered(micro_batch_size, length)
-
-
-def _find_users_modules() -> None:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
