@@ -66,7 +66,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_trainer(verb: str, options: list[str]) -> None:
-    from lit_tasks.runtime.command_line import CommandLine, find_users_modules
+    from lit_tasks.runtime.command_line import CommandLine
+    from lit_tasks.runtime.user_modules import find_users_modules
 
     # Before the slow imports, so that a mistyped recipe or a broken config is named at once.
     command = CommandLine(verb, options)
@@ -90,8 +91,8 @@ def _open_task(path: Path, base: Path | None = None) -> Any:
     import pydoc
 
     from lit_tasks.runtime.checkpoint import own_entry, read_checkpoint
-    from lit_tasks.runtime.command_line import find_users_modules
     from lit_tasks.runtime.loading import task_from
+    from lit_tasks.runtime.user_modules import find_users_modules
 
     checkpoint = read_checkpoint(path)
     find_users_modules()

@@ -1,7 +1,6 @@
 """Sort a Trainer verb's arguments into configs and flags, without importing torch."""
 
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,6 @@ from lit_tasks.errors import UserError
 from lit_tasks.runtime.configs import read_config
 
 Layer = dict[str, Any] | str
-
-
-def find_users_modules() -> None:
-    """Let class paths name the user's own files. They come last, so that their callbacks.py hides nothing."""
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
 
 
 class CommandLine:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import lit_tasks
 from lit_tasks.errors import UserError
-from lit_tasks.runtime.command_line import CommandLine, find_users_modules
+from lit_tasks.runtime.user_modules import find_users_modules
 
 if TYPE_CHECKING:
     from schedule_model import LayeredModel
@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 def settings_from(arguments: list[str]) -> dict[str, Any]:
     """Return the `class_path` and `init_args` that configs and `--model.NAME` flags come to."""
+    from lit_tasks.runtime.command_line import CommandLine
+
     layers = [
         layer if isinstance(layer, str) else f"--model={json.dumps(layer['model'], default=str)}"
         for layer in CommandLine("fit", arguments).layers
