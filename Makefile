@@ -4,7 +4,7 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := $(VENV)/.installed
 DEMOS := classify regress codec voice
 
-.PHONY: install demo lint test test-real test-gpu
+.PHONY: install demo lint test test-slow test-real test-gpu
 
 install: $(INSTALLED)
 
@@ -28,6 +28,9 @@ lint: $(INSTALLED)
 
 test: lint
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+
+test-slow: $(INSTALLED)
+	$(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4
 
 test-real: $(INSTALLED)
 	$(BIN)/pytest -m real
