@@ -19,6 +19,7 @@ from datamodules.sampling import STEP, Position, RemainingBatches, evaluation_sh
 from lit_tasks.errors import UserError, check_range
 from lit_tasks.runtime import private
 from lit_tasks.runtime.checkpoint import make_options_storable, plain
+from lit_tasks.runtime.distributed import data_share
 
 
 class DataModule(lightning.LightningDataModule, ABC):
@@ -105,7 +106,7 @@ class DataModule(lightning.LightningDataModule, ABC):
 
     @property
     def _rank_of_ranks(self) -> tuple[int, int]:
-        return (self.trainer.global_rank, self.trainer.world_size) if self.trainer else (0, 1)
+        return data_share(self.trainer.strategy) if self.trainer else (0, 1)
 
     def train_dataloader(self) -> DataLoader[Any]:
         dataset: Any = self.dataset("train")

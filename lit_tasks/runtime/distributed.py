@@ -1,7 +1,7 @@
 """Collectives that cost nothing in a single process."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
@@ -20,6 +20,12 @@ def gather(value: T) -> list[T]:
 
 def rank_of_ranks() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if _several() else (0, 1)
+
+
+def data_share(strategy: Any) -> tuple[int, int]:
+    """Return this rank's place among those that see different data, and their number. A pipeline's ranks share one."""
+    share = getattr(strategy, "distributed_sampler_kwargs", {"rank": 0, "num_replicas": 1})
+    return share["rank"], share["num_replicas"]
 
 
 def sum_over_ranks(tensor: Tensor) -> Tensor:
