@@ -93,13 +93,13 @@ class Job:
 
 
 def _run(function, arguments, variables, rank, stem):
-    from lightning.fabric.utilities.rank_zero import rank_zero_only, utils_rank_zero_only
+    from lightning.fabric.utilities.rank_zero import rank_zero_only
 
     os.environ.clear()
     os.environ.update(variables)
     multiprocessing.set_start_method("fork", force=True)
     # Lightning reads this from the environment when it is imported. Nodes started by hand all read 0.
-    rank_zero_only.rank = utils_rank_zero_only.rank = 0 if "NODE_RANK" in variables else rank
+    rank_zero_only.rank = 0 if "NODE_RANK" in variables else rank
     for number, suffix in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(stem.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), number)
     stem.with_suffix(".value").write_bytes(pickle.dumps(function(*arguments)))
