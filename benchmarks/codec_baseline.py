@@ -1,35 +1,28 @@
 """AcademiCodec's SoundStream training step, written from a description of its procedure.
 
-It runs the generator twice, and the discriminators twice on each signal, in the default memory layout. It takes every
-gradient whether or not its weight is zero, and builds the mel filters at each use. The generator and its codebook
-update are ours, which take less time than the original's.
+It runs the generator twice, and the discriminators twice on each signal, with PyTorch's own layers in the default
+memory layout. It takes every gradient whether or not its weight is zero, and builds the mel filters at each use. Our
+modules hold its weights. Only its quantizer is ours, which takes less time than the original's.
 """
 
-import copy
 import math
 import warnings
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torchaudio.transforms import MelSpectrogram
 
-from lit_tasks import Codec
 from lit_tasks.codec.discriminators import Verdict
+from lit_tasks.codec.generator import Generator
+from lit_tasks.codec.layers import Conv, Recurrent, Residual, Up
 
 
 class Baseline:
-    """Trains its own copy of a codec's networks."""
-
-    def __init__(self, codec: Codec) -> None:
-        self._generator, self._families = copy.deepcopy(codec.generator), copy.deepcopy(codec.discriminators)
-        for layer in self._generator.modules():
-            if isinstance(layer, torch.nn.LSTM):
-                layer.flatten_parameters()  # a copy's lie apart, which would slow cuDNN
-        self._optimizers = [
-            torch.optim.AdamW(part.parameters(), 3e-4, (0.5, 0.9)) for part in (self._generator, self._families)
-        ]
+    def __init__(self, generator: Generator, families: nn.ModuleDict) -> None:
+        self._generator, self._families = generator, families
+        self._optimizers = [torch.optim.AdamW(part.parameters(), 3e-4, (0.5, 0.9)) for part in (generator, families)]
 
     def step(self, audio: Tensor, adversarial: bool) -> dict[str, float]:
         """Update both sides, and return the losses as they were before."""
@@ -43,9 +36,10 @@ class Baseline:
         return {f"{name}_loss": term.item() for name, term in terms.items()} | {"loss": total.item()}
 
     def _generate(self, audio: Tensor) -> tuple[Tensor, Tensor]:
-        result = self._generator(audio, self._generator.shape.codebooks)
-        self._generator.quantizer.update(revive_below=0)
-        return result
+        generator = self._generator
+        quantized, commit = generator.quantizer(_through(generator.encoder, audio), generator.shape.codebooks)
+        generator.quantizer.update(revive_below=0)
+        return _through(generator.decoder, quantized), commit
 
     def _reconstruction(self, audio: Tensor, made: Tensor) -> Tensor:
         loss, rate = 100 * F.mse_loss(made, audio), self._generator.shape.sample_rate
@@ -71,15 +65,45 @@ class Baseline:
         return totals
 
 
+def _through(layer: nn.Module, signal: Tensor) -> Tensor:
+    match layer:
+        case nn.Sequential():
+            for part in layer:
+                signal = _through(part, signal)
+            return signal
+        case Conv():
+            return F.conv1d(F.pad(signal, (layer.left, layer.right), "reflect"), layer.weight, layer.bias, layer.stride)
+        case Up():
+            spread = F.conv_transpose1d(signal, layer.weight, layer.bias, layer.ratio)
+            return spread[..., layer.left : layer.left + signal.shape[-1] * layer.ratio]
+        case Residual():
+            return _through(layer.shortcut, signal) + _through(layer.block, signal)
+        case Recurrent():
+            return signal + layer.lstm(signal.permute(2, 0, 1))[0].permute(1, 2, 0)
+    return F.elu(signal)
+
+
 def _verdict(family: str, member: Any, audio: Tensor) -> Verdict:
     if family == "stft_disc":
         size = len(member.window)
         spectrum = torch.stft(audio[:, 0], size, size // 4, window=member.window, center=False, return_complex=True)
-        return member.judge(torch.stack([spectrum.real, spectrum.imag], 1).transpose(2, 3), False)
-    if family == "mpd":
-        padded = F.pad(audio, (0, -audio.shape[-1] % member.period), "reflect")
-        return member.judge(padded.view(len(audio), 1, -1, member.period), True)
-    return member(audio)
+        signal = torch.stack([spectrum.real, spectrum.imag], 1).transpose(2, 3)
+    elif family == "mpd":
+        signal = F.pad(audio, (0, -audio.shape[-1] % member.period), "reflect").view(len(audio), 1, -1, member.period)
+    else:
+        signal = audio
+        for _ in range(member.halvings):
+            signal = F.avg_pool1d(signal, 4, 2, 2)
+    features = []
+    for layer in member.convs:
+        features.append(signal := F.leaky_relu(_convolved(layer, signal), 0.2))
+    logits = _convolved(member.conv_post, signal)
+    return Verdict(logits, features if family == "stft_disc" else [*features, logits])
+
+
+def _convolved(layer: Any, signal: Tensor) -> Tensor:
+    convolve = F.conv1d if signal.ndim == 3 else F.conv2d
+    return convolve(signal, layer.weight, layer.bias, layer.stride, layer.padding, layer.dilation, layer.groups)
 
 
 def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:

@@ -49,10 +49,11 @@ class Verdict(NamedTuple):
 class _NormedConv2d(Normed):
     def __init__(self, inputs: int, outputs: int, kernel: Pair, stride: Pair = (1, 1), spacing: int = 1) -> None:
         super().__init__(nn.Conv2d(inputs, outputs, kernel))
-        self._geometry = (stride, (spacing * (kernel[0] // 2), kernel[1] // 2), (spacing, 1))
+        self.stride, self.dilation, self.groups = stride, (spacing, 1), 1
+        self.padding = (spacing * (kernel[0] // 2), kernel[1] // 2)
 
     def forward(self, image: Tensor) -> Tensor:
-        return F.conv2d(image, self.weight, self.bias, *self._geometry)
+        return F.conv2d(image, self.weight, self.bias, self.stride, self.padding, self.dilation)
 
 
 class _Member(nn.Module):
@@ -103,10 +104,10 @@ class _ScaleMember(_Member):
             for at, (kernel, stride, groups) in enumerate(_SCALE_LAYERS)
         ]
         super().__init__(convs, nn.Conv1d(width, 1, 3, padding=1))
-        self._halvings = halvings
+        self.halvings = halvings
 
     def forward(self, audio: Tensor) -> Verdict:
-        for _ in range(self._halvings):
+        for _ in range(self.halvings):
             audio = F.avg_pool1d(audio, 4, 2, 2)
         return self.judge(audio, logits_are_features=True)
 

@@ -1,0 +1,48 @@
+"""Counts the floating-point operations of matrix products, convolutions, attention and LSTMs."""
+
+import time
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+_SIDE = 2048
+
+
+class Counter(TorchDispatchMode):
+    """Unlike `FlopCounterMode`, it sets no hooks on modules, and knows the CPU's own kernels."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        name = func.overloadpacket.__name__
+        if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
+            backward = name.endswith("backward")
+            self.flops += (10 if backward else 4) * args[backward].numel() * args[backward + 1].shape[-2]
+        elif name.startswith("mkldnn_rnn_layer"):
+            steps = args[0].numel() // args[0].shape[-1]
+            self.flops += (4 if name.endswith("backward") else 2) * steps * (args[1].numel() + args[2].numel())
+        elif name == "convolution_backward":
+            gradient, signal, weight, transposed, wanted = *args[:3], args[7], args[10]
+            self.flops += 2 * (signal if transposed else gradient).numel() * weight[0].numel() * sum(wanted[:2])
+        elif name == "addmm_":
+            self.flops += 2 * result.numel() * args[1].shape[1]
+        elif func.overloadpacket in flop_registry:
+            self.flops += flop_registry[func.overloadpacket](*args, **(kwargs or {}), out_val=result)
+        return result
+
+
+def matrix_rate(device: str) -> tuple[float, str]:
+    """Return the best FLOP/s of a large product, in float32 on a CPU and float16 on a GPU, and the hardware."""
+    cuda = device == "cuda"
+    side, dtype = (4 * _SIDE, torch.float16) if cuda else (_SIDE, torch.float32)
+    first, second, product = torch.randn(3, side, side, device=device, dtype=dtype)
+    times = []
+    for _ in range(12):
+        began = time.perf_counter()
+        torch.mm(first, second, out=product)[0, 0].item()
+        times.append(time.perf_counter() - began)
+    cpu = f"{torch.get_num_threads()} threads with {torch.backends.cpu.get_cpu_capability()}"
+    return 2 * side**3 / min(times), f"{torch.cuda.get_device_name() if cuda else cpu}, torch {torch.__version__}"
