@@ -142,7 +142,7 @@ class ImageFolderDataModule(ImageDataModule):
                 f"Classifying needs at least two classes, and the training data has [{listed(self.classes)}]."
             )
         counts = self._labels().counts
-        sizes = f"{min(counts)} to {max(counts)} training images each"
+        sizes = f"{' to '.join(map(str, sorted({min(counts), max(counts)})))} training images each"
         self.findings.note(f"{len(self.classes)} classes, of {sizes}: {listed(self.classes)}.")
 
     def _labels(self) -> Classes:

@@ -15,8 +15,10 @@ from lit_tasks.runtime.atomic import write_text
 from lit_tasks.runtime.console import say
 from lit_tasks.runtime.task import Task
 from lit_tasks.vision.task import ImageTask
+from lit_tasks.voice.base import DEMO
 
 _SECONDS_BETWEEN_REPORTS = 60
+_NOISY_DEMO = "The demo's base is untrained, so it and the tuned model make loud noise. Turn the volume down."
 
 
 class RunReport(lightning.Callback):
@@ -71,13 +73,16 @@ class RunReport(lightning.Callback):
         if task.best is None:
             sections.append(page.paragraph("No validation has finished, so there are no scores."))
         else:
-            sections += [page.scores_section(task), page.curves_section(task)]
+            sections.append(page.scores_section(task))
+            if comparisons := task.best["review"].get(LISTEN):
+                if task.hparams.get("base") == DEMO:
+                    sections.append(page.paragraph(_NOISY_DEMO, "status"))
+                sections.append(listening.listening_section(comparisons))
+            sections.append(page.curves_section(task))
             if isinstance(task, ImageTask):
                 sections += images.sections(task, getattr(data, "samples", {}).get("val"))
             if isinstance(task, CodecTask):
                 sections += codec.sections(task)
-            if comparisons := task.best["review"].get(LISTEN):
-                sections.append(listening.listening_section(comparisons))
         if (findings := getattr(data, "findings", None)) is not None:
             sections.append(page.data_section(findings.notes, findings.skipped))
         sections.append(page.settings_section({"Model": task.hparams, "Data": data.hparams if data else {}}))

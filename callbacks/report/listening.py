@@ -27,7 +27,7 @@ def _version(label: str, pcm: Tensor, rate: int) -> Html:
     sound = "data:audio/wav;base64," + base64.b64encode(wav_bytes(pcm.numpy(), rate)).decode()
     return tag(
         "figure",
-        tag("figcaption", label),
+        tag("figcaption", label[:1].upper() + label[1:]),
         picture(drawing.getvalue(), "jpeg", f"Spectrogram: {label}"),
         tag("audio", controls="", src=sound),
     )

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import io
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from html import escape
@@ -10,28 +11,53 @@ from typing import Any
 
 from lit_tasks.runtime.task import Task
 
+# Every rule is under one class, so that a notebook can show the page without taking on its looks.
 _STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff; max-width: 1100px; margin: 2em auto;
-       padding: 0 1em }
-h2 { margin-top: 1.8em; border-bottom: 1px solid #d8dee4 }
-.table { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .25em .8em; text-align: right; border-bottom: 1px solid #eaeef2 }
-th:first-child, td:first-child, .settings td, .settings th { text-align: left }
-.matrix td { text-align: center; padding: .25em; min-width: 1.9em }
-.matrix thead th { writing-mode: vertical-rl; rotate: 180deg; text-align: left; padding: .4em .25em }
-.plot { max-width: 100% }
-.gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(165px, 1fr)); gap: 1em }
-figure { margin: 0; font-size: 13px; overflow-wrap: anywhere }
-figure img { width: 100%; aspect-ratio: 1; object-fit: contain; background: #f6f8fa }
-.versions { display: grid; grid-template-columns: repeat(auto-fit, minmax(250px, 1fr)); gap: 1em }
-.versions img { aspect-ratio: auto; height: 170px; object-fit: fill; display: block }
-audio { width: 100%; height: 36px; margin-top: .3em }
-h3 { overflow-wrap: anywhere }
-small { color: #59636e; display: block }
-li, .settings td { overflow-wrap: anywhere }
-.status { background: #fff8c5; padding: .6em 1em }
+.lit-report {
+  font: 15px/1.5 system-ui, sans-serif; color: #1f2328; background: #fff; max-width: 1180px; margin: 0 auto;
+  padding: .5em 1em 2em; display: flex; flex-wrap: wrap; gap: 0 2em;
+  & > * { flex: auto; max-width: 100%; box-sizing: border-box }
+  & > h1, & > p, & > :has(.gallery, .versions, ul, details) { flex-basis: 100% }
+  & h1 { font-size: 1.6em; margin: .5em 0 0 }
+  & h2 { font-size: 1.25em; margin: 1.3em 0 .6em; border-bottom: 1px solid #d8dee4 }
+  & h3 { font-size: 1em; margin: 1em 0 .3em }
+  & h1, & h3, & li, & figure, & .settings td { overflow-wrap: anywhere }
+  & .table { overflow-x: auto }
+  & table { border-collapse: collapse; font: inherit; font-variant-numeric: tabular-nums; color: inherit; margin: 0 }
+  & tr { background: none !important }
+  & th, & td { padding: .25em .8em; text-align: right; border-bottom: 1px solid #eaeef2 }
+  & th:first-child, & td:first-child, & .settings td, & .settings th { text-align: left }
+  & .matrix td { text-align: center; padding: .25em; min-width: 1.9em }
+  & .matrix thead th { writing-mode: vertical-rl; rotate: 180deg; text-align: left; padding: .4em .25em }
+  & .plot { max-width: 100% }
+  & .gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(175px, 45%), 1fr)); gap: 1em }
+  & figure { margin: 0; font-size: 13px }
+  & figure img { width: 100%; aspect-ratio: 1; object-fit: contain; background: #f6f8fa }
+  & .versions { display: grid; grid-template-columns: repeat(auto-fit, minmax(250px, 1fr)); gap: 1em }
+  & .versions img { aspect-ratio: auto; height: 170px; object-fit: fill; display: block }
+  & audio { width: 100%; height: 36px; margin-top: .3em }
+  & small { color: #59636e; display: block }
+  & .status { background: #fff8c5; padding: .6em 1em }
+  @media (max-width: 500px) { padding-inline: 0; font-size: 13px; & th, & td { padding-inline: .3em } }
+}
 """
+_MEANINGS = {
+    "accuracy": "The share of right answers",
+    "top_accuracy": "The right class is among the first few",
+    "balanced_accuracy": "Accuracy with each class counting equally",
+    "f1": "Precision and recall of the labels; 1 is best",
+    "exact_match": "The share of photos with every label right",
+    "loss": "What training minimises; lower is better",
+    "rmse": "Root mean square error, in your units",
+    "mae": "Mean absolute error, in your units",
+    "r2": "The share of the variance explained; 1 is best",
+    "log_rmse": "RMSE of the logarithms; 0.1 is about 10% off",
+    "mel_distance": "Difference of spectrograms; lower is better",
+    "stoi": "Intelligibility; 1 is best",
+    "pesq": "Speech quality; 4.6 is best",
+    "si_snr": "Likeness of waveforms in dB; higher is better",
+    "codebook_usage": "The share of entries used, in the worst codebook",
+}
 
 
 class Html(str):
@@ -49,7 +75,7 @@ def document(title: str, sections: Iterable[Html]) -> str:
     html = tag(
         "html",
         tag("head", Html(head), tag("title", title), tag("style", Html(_STYLE))),
-        tag("body", tag("h1", title), *sections),
+        tag("body", tag("div", tag("h1", title), *sections, class_="lit-report")),
         lang="en",
     )
     # A file name that is not UTF-8 must not make the page invalid.
@@ -112,7 +138,10 @@ def scores_section(task: Task) -> Html:
     assert task.best is not None
     scores = task.best["scores"]
     rows = [
-        (f"val/{name}", number(scores.get(f"val/{name}")), number(scores.get(f"baseline/{name}")))
+        (
+            tag("td", f"val/{name}", tag("small", _MEANINGS.get(re.sub(r"\d+_", "_", name), ""))),
+            *(number(scores.get(f"{stage}/{name}")) for stage in ("val", "baseline")),
+        )
         for name in task.headline_scores
     ]
     best = f"The best checkpoint, by {task.monitor}, is from epoch {scores['epoch']} (step {scores['step']})."
@@ -132,6 +161,9 @@ def curves_section(task: Task) -> Html:
                     axes.plot([row[axis] for row in rows], values, ".-", label=stage, color=colour)
             if f"val/{name}" in best:
                 axes.plot(best[axis], best[f"val/{name}"], "o", mfc="none", ms=11, color="#1a7f37", label="best")
+            # One span for all, so that a loss which starts late is seen to.
+            axes.update_datalim([(row[axis], 0) for row in task.history], updatey=False)
+            axes.autoscale_view()
             axes.set(title=name, xlabel=axis)
             axes.locator_params("x", integer=True, min_n_ticks=1)
             axes.legend(frameon=False)
