@@ -1,9 +1,17 @@
 """LightningDataModules that check their input first, shard themselves and resume where they stopped."""
 
 from datamodules.audio_folder import AudioFolderDataModule
+from datamodules.demos import demo_data
 from datamodules.image_folder import ImageFolderDataModule
 from datamodules.image_table import ImageTableDataModule
 from datamodules.voice.module import VoiceDataModule
 from datamodules.voice.prepare import prepare_voice
 
-__all__ = ["AudioFolderDataModule", "ImageFolderDataModule", "ImageTableDataModule", "VoiceDataModule", "prepare_voice"]
+__all__ = [
+    "AudioFolderDataModule",
+    "ImageFolderDataModule",
+    "ImageTableDataModule",
+    "VoiceDataModule",
+    "demo_data",
+    "prepare_voice",
+]
