@@ -71,6 +71,7 @@ def _run_trainer(verb: str, options: list[str]) -> None:
 
     # Before the slow imports, so that a mistyped recipe or a broken config is named at once.
     command = CommandLine(verb, options)
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises each rank against a setting that we need
 
     import callbacks
     import datamodules  # noqa: F401
@@ -82,7 +83,8 @@ def _run_trainer(verb: str, options: list[str]) -> None:
         command,
         checkpoints=callbacks.RunCheckpoints,
         lora=callbacks.LoRACheckpoint,
-        fit_callbacks=(callbacks.Preemption, callbacks.RunReport, callbacks.AudioLogger),
+        preemption=callbacks.Preemption,
+        fit_callbacks=(callbacks.RunReport, callbacks.AudioLogger),
         prediction_writer=writer_for,
     ).run()
 

@@ -9,8 +9,8 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from lit_tasks.errors import UserError, check_range
 from lit_tasks.runtime.atomic import remove_unfinished
+from lit_tasks.runtime.command_line import CHECKPOINTS
 from lit_tasks.runtime.console import say
-from lit_tasks.runtime.run_folder import CHECKPOINTS
 from lit_tasks.runtime.task import Task
 
 # However slow the disk, saving in mid-epoch takes no more than this share of the time.

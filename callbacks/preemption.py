@@ -1,66 +1,99 @@
 """Save and exit when the run is asked to stop."""
 
+import os
 import signal
+import subprocess
 import threading
 from typing import Any
 
 import lightning
+from lightning.fabric.plugins.environments import SLURMEnvironment
 
 from callbacks.checkpoints import RunCheckpoints
+from lit_tasks.errors import StoppedOnRequest
+from lit_tasks.runtime import private
 from lit_tasks.runtime.console import say
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from lit_tasks.runtime.distributed import gather
 
 
 class Preemption(lightning.Callback):
-    """On SIGTERM or Ctrl-C, finishes the step, writes last.ckpt, and exits with 128 plus the signal's number.
+    """On SIGTERM or Ctrl-C to any rank, finishes the step, writes last.ckpt, and exits with 128 plus the signal.
 
-    Lightning's own handling saves nothing, exits with 0, and can leave the other ranks waiting.
+    In a SLURM job, SIGUSR1 does the same and requeues the job. Lightning's own handling saves nothing or saves in
+    mid-step, exits with 0, and can leave the other ranks waiting.
     """
 
     def __init__(self) -> None:
-        self._received = 0
-        self._step_seen = 0
+        self._received = self._step_seen = self._shared_batches = 0
+        self._accumulating = False
         self._previous: dict[int, Any] = {}
 
-    def on_train_start(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
-        self._received, self._step_seen = 0, trainer.global_step
+    def setup(self, trainer: lightning.Trainer, task: lightning.LightningModule, stage: str) -> None:
+        private.disable_signal_handlers(trainer)
+
+    def on_fit_start(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
+        self._received = 0
         if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in _SIGNALS}
+            numbers = filter(None, (signal.SIGINT, signal.SIGTERM, _requeue_signal(trainer)))
+            self._previous = {number: signal.signal(number, self._note) for number in dict.fromkeys(numbers)}
 
     def _note(self, number: int, frame: Any) -> None:
         if number == signal.SIGINT == self._received:
             raise KeyboardInterrupt  # a second Ctrl-C does not wait
         self._received = number
 
+    def on_train_start(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
+        self._step_seen, self._accumulating = trainer.global_step, False
+
     def on_train_batch_end(self, trainer: lightning.Trainer, *args: Any) -> None:
-        if trainer.global_step != self._step_seen:  # not between accumulated batches
-            self._step_seen = trainer.global_step
-            self._exit_if_asked(trainer)
+        self._accumulating, self._step_seen = trainer.global_step == self._step_seen, trainer.global_step
+        self._exit_if_asked(trainer)
+
+    def on_validation_start(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
+        # Ranks can agree to stop only in the batches that all of them have.
+        fitting = trainer.state.fn == "fit" and not trainer.sanity_checking
+        self._shared_batches = min(gather(sum(trainer.num_val_batches))) if fitting else 0  # type: ignore[assignment]
 
     def on_validation_batch_end(self, trainer: lightning.Trainer, *args: Any, **kwargs: Any) -> None:
-        # Ranks have different numbers of validation batches, so only a lone process can stop among them.
-        if trainer.world_size == 1 and trainer.state.fn == "fit":
+        self._shared_batches -= 1
+        if self._shared_batches >= 0:
             self._exit_if_asked(trainer)
 
     def _exit_if_asked(self, trainer: lightning.Trainer) -> None:
-        if not trainer.strategy.reduce_boolean_decision(bool(self._received), all=False):
+        # A checkpoint does not hold accumulated gradients.
+        if self._accumulating or not trainer.strategy.reduce_boolean_decision(bool(self._received), all=False):
             return
-        for saver in trainer.checkpoint_callbacks:
-            if isinstance(saver, RunCheckpoints):
-                saver.save_last(trainer)
-                say(f"Stopped on request. Resume with: lightning fit --ckpt_path {saver.last_model_path}")
-        raise SystemExit(128 + (self._received or signal.SIGTERM))
+        number = next(filter(None, gather(self._received)))
+        savers = [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, RunCheckpoints)]
+        for saver in savers:
+            saver.save_last(trainer)
+            say(f"Stopped on request. Resume with: lightning fit --ckpt_path {saver.last_model_path}")
+        if not savers:
+            say("Stopped on request. Nothing was saved, since this run has no RunCheckpoints.")
+        elif number == _requeue_signal(trainer) and trainer.is_global_zero:
+            _requeue()
+        raise StoppedOnRequest(128 + number)
 
-    def _restore_handlers(self) -> None:
+    def teardown(self, *args: Any, **kwargs: Any) -> None:
         while self._previous:
             number, handler = self._previous.popitem()
             signal.signal(number, handler or signal.SIG_DFL)
 
-    def on_train_end(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
-        self._restore_handlers()
+    on_exception = teardown
 
-    def on_exception(
-        self, trainer: lightning.Trainer, task: lightning.LightningModule, exception: BaseException
-    ) -> None:
-        self._restore_handlers()
+
+def _requeue_signal(trainer: lightning.Trainer) -> int | None:
+    cluster = private.cluster_environment(trainer)
+    if isinstance(cluster, SLURMEnvironment):
+        return cluster.requeue_signal if cluster.auto_requeue else None
+    return getattr(signal, "SIGUSR1", None) if SLURMEnvironment.job_id() is not None else None
+
+
+def _requeue() -> None:
+    job = os.environ["SLURM_JOB_ID"]
+    try:
+        subprocess.run(["scontrol", "requeue", job], check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        say(f"SLURM job {job} could not be requeued ({error}). Submit it again.")
+    else:
+        say(f"SLURM job {job} is requeued.")

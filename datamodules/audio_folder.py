@@ -37,6 +37,7 @@ class AudioFolderDataModule(DataModule):
     """
 
     source_options = tuple(_OPTIONS.values())
+    epoch_options = ("segment_seconds", "sampling", "epoch_size")
     evaluates_singly = True
 
     def __init__(
@@ -213,10 +214,6 @@ class AudioFolderDataModule(DataModule):
         samples = round(options["segment_seconds"] * self._rate)
         by_time = options["sampling"] == "duration"
         return RandomSegments(clips, self._rate, samples, size if by_time else None, options["mix_probability"])
-
-    def _epoch_layout(self) -> dict[str, Any]:
-        names = ("segment_seconds", "sampling", "epoch_size")
-        return super()._epoch_layout() | {f"--data.{name}": self.hparams[name] for name in names}
 
     def fingerprint(self) -> str:
         rows = [[(c.info.digest, c.start, c.stop) for c in self.clips.get(split, [])] for split in ("train", "val")]

@@ -1,10 +1,7 @@
 """The base of every data module: sharding, per-sample seeding and a saved position."""
 
-import multiprocessing
 import os
-import signal
-import sys
-import threading
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -16,10 +13,16 @@ from torch.utils.data import DataLoader, Dataset
 
 from datamodules.findings import Findings
 from datamodules.sampling import STEP, Position, RemainingBatches, evaluation_share, random_stream, shuffled_batches
+from datamodules.workers import default_workers, leave_signals_to_the_trainer
 from lit_tasks.errors import UserError, check_range
 from lit_tasks.runtime import private
 from lit_tasks.runtime.checkpoint import make_options_storable, plain
-from lit_tasks.runtime.distributed import data_share
+from lit_tasks.runtime.distributed import data_share, gather, require_agreement
+from lit_tasks.runtime.sharding import is_sharding
+
+_DEVICES = "the number of devices"
+_BATCH_SIZE = "--data.batch_size"
+_ACCUMULATION = "--trainer.accumulate_grad_batches"
 
 
 class DataModule(lightning.LightningDataModule, ABC):
@@ -31,6 +34,8 @@ class DataModule(lightning.LightningDataModule, ABC):
 
     # The options that say where the data is. They are stored as absolute paths, and overridden together.
     source_options: ClassVar[tuple[str, ...]] = ()
+    # The options that give an epoch other samples, and so can change only between epochs.
+    epoch_options: ClassVar[tuple[str, ...]] = ()
     collate: Callable[[list[Any]], Any] | None = None
     # For samples that differ in length outside training, and whose scores padding would change.
     evaluates_singly: ClassVar[bool] = False
@@ -58,10 +63,13 @@ class DataModule(lightning.LightningDataModule, ABC):
         self._seed = 0
         self._position = Position()
         self._surveyed: str | None = None
+        self._refusal: str | None = None
+        # The samples in a batch over all devices, in a checkpoint whose epochs were cut up differently.
+        self._earlier_batch: int | None = None
 
     @abstractmethod
     def survey(self, stage: str) -> None:
-        """Find and check all that a stage reads, filling `findings`. It runs on one rank first, to fill any cache."""
+        """Find and check all that a stage reads, filling `findings`. It runs on one rank of each node."""
 
     @abstractmethod
     def dataset(self, split: str) -> Dataset[Any]:
@@ -81,15 +89,42 @@ class DataModule(lightning.LightningDataModule, ABC):
         return shuffled_batches(count, self.batch_size, rank, ranks, random)
 
     def prepare_data(self) -> None:
-        if self.trainer is not None and self.trainer.state.fn is not None:
+        if self.trainer is None or self.trainer.state.fn is None:
+            return
+        try:
             self._survey(self.trainer.state.fn.value)
+        except UserError as error:
+            if self.trainer.world_size == 1:
+                raise
+            self._refusal = str(error)  # raised by all ranks together, or the others would wait for this one
 
     def _survey(self, stage: str) -> None:
         self.findings = Findings()
         self.survey(stage)
         self._surveyed = stage
 
+    def _share_survey(self, trainer: lightning.Trainer) -> None:
+        """Hand what each node's first rank found to the node's other ranks."""
+        refusal, self._refusal = self._refusal, None
+        ranks = gather((trainer.node_rank, self._surveyed is not None, refusal))
+        for node, _, refusal in ranks:
+            if refusal is not None:
+                raise UserError(f"On node {node}: {refusal}" if node else refusal)
+        for rank, (node, surveyed, _) in enumerate(ranks):
+            if surveyed and trainer.num_devices > 1:
+                found = trainer.strategy.broadcast(self._packed() if rank == trainer.global_rank else None, rank)
+                if found and node == trainer.node_rank and rank != trainer.global_rank:
+                    vars(self).update(pickle.loads(found))
+
+    def _packed(self) -> bytes | None:
+        try:
+            return pickle.dumps({name: value for name, value in vars(self).items() if name != "trainer"})
+        except (pickle.PicklingError, TypeError, AttributeError):
+            return None  # a subclass holds something that cannot travel, so each rank looks for itself
+
     def setup(self, stage: str) -> None:
+        if self.trainer is not None and self.trainer.world_size > 1:
+            self._share_survey(self.trainer)
         if self._surveyed != stage:
             self._survey(getattr(stage, "value", stage))
         self._surveyed = None  # the files may have changed by the next call
@@ -99,6 +134,8 @@ class DataModule(lightning.LightningDataModule, ABC):
             seed = self._chosen_seed
             self._seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
             self._position.epoch, self._position.batch = self.trainer.current_epoch if self.trainer else 0, 0
+            if self.trainer is not None and self.trainer.world_size > 1:
+                require_agreement({"the data": self.fingerprint(), "the seed": self._seed} | self._settings())
 
     @property
     def _fitting(self) -> bool:
@@ -116,7 +153,19 @@ class DataModule(lightning.LightningDataModule, ABC):
         batches = RemainingBatches(
             lambda random: self.plan_epoch(len(dataset), *self._rank_of_ranks, random), self._position, self._seed
         )
+        if self.trainer is not None and self._earlier_batch is not None:
+            self._carry_position(self.trainer, self._earlier_batch, len(batches))
+            self._earlier_batch = None
         return _PositionedLoader(dataset, batch_sampler=batches, **self._loader_options())
+
+    def _carry_position(self, trainer: lightning.Trainer, earlier_batch: int, batches: int) -> None:
+        """Go on from the last whole step that does not pass the samples already seen."""
+        done = length = private.limited_epoch_length(trainer, batches)
+        if self._position.batch:
+            seen = self._position.batch * earlier_batch
+            done = min(seen // (self.batch_size * self._rank_of_ranks[1]), length - 1)
+            done = self._position.batch = done - done % trainer.accumulate_grad_batches
+        private.move_within_epoch(trainer, done)
 
     def val_dataloader(self) -> DataLoader[Any]:
         return self._evaluation_loader("val")
@@ -129,7 +178,10 @@ class DataModule(lightning.LightningDataModule, ABC):
 
     def _evaluation_loader(self, split: str) -> DataLoader[Any]:
         dataset: Any = self.dataset(split)
-        share = evaluation_share(len(dataset), *self._rank_of_ranks)
+        # Sharded weights are gathered in each pass, so all ranks must make the same passes.
+        lockstep = is_sharding(self.trainer)
+        rank, ranks = (0, 1) if lockstep and self.evaluates_singly else self._rank_of_ranks
+        share = evaluation_share(len(dataset), rank, ranks, even=lockstep)
         size = 1 if self.evaluates_singly else self.batch_size
         return DataLoader(dataset, batch_size=size, sampler=share, **self._loader_options())
 
@@ -137,38 +189,41 @@ class DataModule(lightning.LightningDataModule, ABC):
         on_cuda = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         workers = self.num_workers
         if workers is None:
-            # On a CPU, workers take cores from training. Spawned ones would rerun a script that has no main guard.
-            forks = (multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]) == "fork"
-            cores = (os.cpu_count() or 1) // (self.trainer.num_devices if self.trainer else 1)
-            workers = min(8, max(cores - 1, 0)) if on_cuda and forks else 0
+            workers = default_workers(on_cuda, self.trainer.num_devices if self.trainer else 1)
         return {
             "num_workers": workers,
             "persistent_workers": workers > 0,
             "pin_memory": on_cuda,
             "collate_fn": self.collate,
-            "worker_init_fn": _leave_signals_to_the_trainer,
+            "worker_init_fn": leave_signals_to_the_trainer,
         }
 
     def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         # The position is counted here, since the loader runs ahead and the Trainer's own count is restored late.
         if self.trainer is not None and self.trainer.training:
             position = self._position
-            key = (self._seed, STEP, position.epoch, position.batch, self.trainer.global_rank)
+            key = (self._seed, STEP, position.epoch, position.batch, self._rank_of_ranks[0])
             torch.manual_seed(int(random_stream(*key).integers(2**63)))
             position.batch += 1
             if position.batch >= self.trainer.num_training_batches:
                 position.epoch, position.batch = position.epoch + 1, 0
         return batch
 
-    def _epoch_layout(self) -> dict[str, Any]:
-        return {"--data.batch_size": self.batch_size, "the number of devices": self._rank_of_ranks[1]}
+    def _settings(self) -> dict[str, Any]:
+        """What shapes training beside the task's own options, under the names that the user knows."""
+        harmless = {*self.source_options, "num_workers", "seed"}
+        settings = {f"--data.{name}": value for name, value in self.hparams.items() if name not in harmless}
+        if self.trainer is not None:
+            names = ("accumulate_grad_batches", "gradient_clip_val", "precision")
+            settings |= {f"--trainer.{name}": getattr(self.trainer, name) for name in names}
+        return settings | {_BATCH_SIZE: self.batch_size, _DEVICES: self._rank_of_ranks[1]}
 
     def state_dict(self) -> dict[str, Any]:
         return {
             "epoch": self._position.epoch,
             "batch": self._position.batch,
             "seed": self._seed,
-            "layout": list(self._epoch_layout().values()),
+            "settings": self._settings(),
             "fingerprint": self.fingerprint(),
         }
 
@@ -182,15 +237,24 @@ class DataModule(lightning.LightningDataModule, ABC):
             )
         if self._chosen_seed not in (None, state_dict["seed"]):
             raise UserError(f"--data.seed is {self._chosen_seed} here and {state_dict['seed']} in the checkpoint.")
-        for (name, now), before in zip(self._epoch_layout().items(), state_dict["layout"], strict=True):
-            if now != before and state_dict["batch"]:
-                raise UserError(
-                    f"The checkpoint is from the middle of an epoch, so {name} must stay {before}, not {now}."
-                )
-            if now != before:
-                self.findings.note(f"From epoch {state_dict['epoch']} on, {name} is {now}; it was {before}.")
+        self._name_changes(state_dict)
         self._seed = state_dict["seed"]
         self._position.epoch, self._position.batch = state_dict["epoch"], state_dict["batch"]
+
+    def _name_changes(self, saved: dict[str, Any]) -> None:
+        before, now = saved["settings"], self._settings()
+        changed = [name for name in now if name in before and now[name] != before[name]]
+        for name in changed:
+            if saved["batch"] and name.removeprefix("--data.") in self.epoch_options:
+                raise UserError(
+                    f"The checkpoint is from the middle of an epoch, so {name} must stay {before[name]}, "
+                    f"not {now[name]}."
+                )
+        for name in changed:
+            self.findings.note(f"From here on, {name} is {now[name]}; it was {before[name]}.")
+        if {_DEVICES, _BATCH_SIZE, _ACCUMULATION, *(f"--data.{name}" for name in self.epoch_options)} & {*changed}:
+            self.findings.note("The order of the samples will differ from that of an unbroken run.")
+            self._earlier_batch = before[_BATCH_SIZE] * before[_DEVICES]
 
 
 class _PositionedLoader(DataLoader[Any]):
@@ -201,18 +265,3 @@ class _PositionedLoader(DataLoader[Any]):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
-
-
-def _leave_signals_to_the_trainer(worker: int) -> None:
-    """Terminals and schedulers signal every process, and the trainer needs its workers until it has saved."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    parent = multiprocessing.parent_process()
-    if sys.platform == "linux" and parent is not None:
-
-        def obey_only_the_parent() -> None:
-            while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
-                pass
-            os._exit(0)
-
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=obey_only_the_parent, daemon=True).start()

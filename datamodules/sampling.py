@@ -62,6 +62,10 @@ def shuffled_batches(count: int, size: int, rank: int, ranks: int, random: np.ra
     return batches
 
 
-def evaluation_share(count: int, rank: int, ranks: int) -> list[Draw]:
-    """Give each sample to one rank. A rank with none repeats the first, or it would miss the others' collectives."""
-    return [Draw(item) for item in range(rank, count, ranks)] or [Draw(0)]
+def evaluation_share(count: int, rank: int, ranks: int, even: bool = False) -> list[Draw]:
+    """Give each sample to one rank. A rank with none repeats the first, or it would miss the others' collectives.
+
+    With `even`, so does each rank that has one fewer than others. Scores count a repeated sample once.
+    """
+    share = [Draw(item) for item in range(rank, count, ranks)]
+    return [*share, Draw(0)] if not share or (even and len(share) * ranks < count) else share

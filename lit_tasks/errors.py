@@ -18,6 +18,10 @@ class UnreadableFile(UserError):
         self.reason = reason
 
 
+class StoppedOnRequest(SystemExit):
+    """Every rank has agreed to end, and the run is saved."""
+
+
 def install_hint(package: str, extra: str) -> str:
     return f"run `pip install {package}` (the '{extra}' extra of lit-tasks)"
 

@@ -49,6 +49,7 @@ class Job:
         if sys.platform == "win32":
             pytest.skip("needs fork")
         context = multiprocessing.get_context("forkserver")
+        os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # as the command sets it, before torch is imported
         context.set_forkserver_preload(_PRELOADED)
         self._folder = tempfile.TemporaryDirectory()
         loopback = "lo" if sys.platform == "linux" else "lo0"

@@ -42,6 +42,7 @@ class VoiceDataModule(DataModule):
     """
 
     source_options = ("root", "test_root", "reference")
+    epoch_options = ("batch_frames", "repeat_small")
     evaluates_singly = True
 
     def __init__(
@@ -196,10 +197,6 @@ class VoiceDataModule(DataModule):
         else:
             batches = buckets.batches_within(lengths, frames / self._version.stretch, rank, ranks, seed)
         return [[place % count for place in batch] for batch in batches]
-
-    def _epoch_layout(self) -> dict[str, Any]:
-        own = {f"--data.{name}": self.hparams[name] for name in ("batch_frames", "repeat_small")}
-        return super()._epoch_layout() | own
 
     def fingerprint(self) -> str:
         rows = [[(item.cached.name, item.text) for item in self.items.get(split, [])] for split in ("train", "val")]

@@ -5,7 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_tasks.runtime.shards import is_sharded, own_part, sharded_like, whole
+
 Weights = dict[str, Tensor]
+_STATISTICS = ("running_mean", "running_var")
 
 
 class Shadows:
@@ -26,20 +29,33 @@ class Shadows:
         self._updates = 0
 
     def _live(self) -> Weights:
-        statistics = {k: b for k, b in self._module.named_buffers() if k.endswith(("running_mean", "running_var"))}
+        statistics = {k: b for k, b in self._module.named_buffers() if k.endswith(_STATISTICS)}
         trained = {name: p.data for name, p in self._module.named_parameters() if p.requires_grad}
         return {name: tensor for name, tensor in (trained | statistics).items() if name.startswith(self._prefix)}
 
     def update_average(self, decay: float) -> None:
         """Move the average towards the weights, faster at first, so that a short run forgets its start."""
         live = self._live()
-        self._average = {name: value.to(live[name].device) for name, value in (self._average or _copy(live)).items()}
+        self._average = {
+            name: sharded_like(value.to(live[name].device), live[name])
+            for name, value in (self._average or _copy(live)).items()
+        }
         weight = 1 - min(decay, (1 + self._updates) / (10 + self._updates))
-        torch._foreach_lerp_([self._average[name] for name in live], list(live.values()), weight)
+        torch._foreach_lerp_([own_part(self._average[name]) for name in live], [*map(own_part, live.values())], weight)
         self._updates += 1
 
     def keep_as_best(self) -> None:
         self._best = {name: value.to("cpu", copy=True) for name, value in self._live().items()}
+
+    def gather_shards(self) -> None:
+        """Make the copies whole, as a sharded module is after training."""
+        for weights in (self._average, self._best):
+            weights.update({name: whole(value).cpu() for name, value in weights.items() if is_sharded(value)})
+
+    def statistics(self) -> list[Tensor]:
+        """Return the normalisation statistics and their averages, which each rank takes from its own batches."""
+        parts = (self._live(), self._average)
+        return [tensor for part in parts for name, tensor in part.items() if name.endswith(_STATISTICS)]
 
     def show_average(self) -> None:
         self._show(self._average)
@@ -56,7 +72,7 @@ class Shadows:
             live = self._live()
             self._set_aside = self._set_aside or _copy(live)
             for name, tensor in live.items():
-                tensor.copy_(weights[name])
+                own_part(tensor).copy_(own_part(sharded_like(weights[name], tensor)))
 
     def save(self, state_dict: Weights) -> dict[str, Any]:
         """Make `state_dict` hold the weights to use, and return the rest of what resuming needs."""

@@ -1,11 +1,9 @@
 """`fit`, `validate`, `test` and `predict`, on Lightning's own parser and Trainer."""
 
 import contextlib
+import functools
 import json
-import logging
 import sys
-import traceback
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,22 +15,21 @@ from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.callbacks import ProgressBar as AnyProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lit_tasks.errors import UserError, check_range
-from lit_tasks.runtime import run_folder
+from lit_tasks.runtime import launch, lookout, run_folder
 from lit_tasks.runtime.atomic import write_text
 from lit_tasks.runtime.checkpoint import ENTRY, class_path, refuse_checkpoint_as_output
 from lit_tasks.runtime.command_line import CommandLine
 from lit_tasks.runtime.complaints import reword
-from lit_tasks.runtime.console import is_first_rank, say
+from lit_tasks.runtime.endings import plain_endings, quiet_lightning
 from lit_tasks.runtime.layering import arguments_for, open_checkpoint
 from lit_tasks.runtime.task import Task
 from lit_tasks.runtime.trainer_parts import ProgressBar, StartOfRun, TimeLimit
 
 CONFIG_VERSION = 1
-# Lightning's advice that does not apply to our loaders and tasks, and its own use of deprecated torch names.
-_NOISE = "(?s).*(does not have many workers|smaller than the logging interval|`max_epochs` was not set|LeafSpec)"
 
 
 class TaskCLI(LightningCLI):
@@ -43,16 +40,16 @@ class TaskCLI(LightningCLI):
         command: CommandLine,
         checkpoints: type[lightning.Callback],
         lora: type[lightning.Callback],
+        preemption: type[lightning.Callback],
         fit_callbacks: Sequence[Callable[[], lightning.Callback]],
         prediction_writer: Callable[[Any, str | None], lightning.Callback],
     ) -> None:
         self._command, self._verb = command, command.verb
         self._checkpoints, self._fit_callbacks, self._prediction_writer = checkpoints, fit_callbacks, prediction_writer
-        self._lora = lora
+        self._lora, self._preemption = lora, preemption
         self._cleanup = contextlib.ExitStack()
-        self._folder: Path | None = None
         self._saved, self._checkpoint = open_checkpoint(command.checkpoint, self._cleanup)
-        with _quiet_lightning():
+        with quiet_lightning():
             super().__init__(
                 args=arguments_for(command, self._saved),
                 run=False,
@@ -106,8 +103,13 @@ class TaskCLI(LightningCLI):
 
     def instantiate_trainer(self, **kwargs: Any) -> lightning.Trainer:
         settings = dict(self.config_init.trainer)
+        launch.follow_launcher(settings)
+        if settings["strategy"] == "fsdp":
+            settings["strategy"] = ModelParallelStrategy()
         given = settings["callbacks"] or []
         ours: list[lightning.Callback] = list(given) if isinstance(given, list) else [given]
+        if not any(isinstance(callback, self._preemption) for callback in ours):
+            ours.append(self._preemption())
         if settings["enable_progress_bar"] is not False and not any(isinstance(c, AnyProgressBar) for c in ours):
             ours.append(ProgressBar())
         if settings["max_time"] is not None:
@@ -115,6 +117,8 @@ class TaskCLI(LightningCLI):
             settings["max_time"] = None
         if self._verb == "fit" and settings["precision"] is None and _uses_cuda(settings["accelerator"]):
             settings["precision"] = getattr(self.model, "cuda_precision", None)
+            if settings["precision"] == "16-mixed" and isinstance(settings["strategy"], ModelParallelStrategy):
+                settings["precision"] = "bf16-mixed"  # that strategy has no gradient scaler
         if self._verb == "fit" and not settings["fast_dev_run"]:
             ours += self._prepare_run(settings)
         else:
@@ -128,8 +132,8 @@ class TaskCLI(LightningCLI):
         return self.trainer_class(**settings)
 
     def _prepare_run(self, settings: dict[str, Any]) -> list[lightning.Callback]:
-        command, asked = self._command, settings["default_root_dir"]
-        folder = self._folder = run_folder.choose(asked, command.checkpoint, command.name or "run", is_first_rank())
+        asked = settings["default_root_dir"]
+        folder = run_folder.choose(asked, self._command, launch.leads())
         if not asked:
             self._cleanup.callback(_remove_if_empty, folder)
         settings["default_root_dir"] = str(folder)
@@ -138,7 +142,8 @@ class TaskCLI(LightningCLI):
         saving = [] if settings["enable_checkpointing"] is False else [self.config_init.checkpoints]
         if self._saves_lora():
             saving.append(self.config_init.lora)
-        return [StartOfRun(self._start_run), *(make() for make in self._fit_callbacks), *saving]
+        claim = functools.partial(run_folder.claim, folder, self._config_text(), self._checkpoint)
+        return [StartOfRun(claim), *(make() for make in self._fit_callbacks), *saving]
 
     def _saves_lora(self) -> bool:
         """An option of its own rather than an entry of trainer.callbacks, which a second config would replace."""
@@ -149,9 +154,7 @@ class TaskCLI(LightningCLI):
             )
         return applies
 
-    def _start_run(self) -> None:
-        """Claim the folder, now that the data and the model have passed their checks."""
-        assert self._folder is not None
+    def _config_text(self) -> str:
         settings = yaml.safe_load(self.parser.dump(self.config, skip_none=False))
         # Left out, so that the file repeats the run in a new folder, and resumes it wherever it has been moved.
         del settings["ckpt_path"], settings["trainer"]["default_root_dir"]
@@ -163,37 +166,27 @@ class TaskCLI(LightningCLI):
                         settings[key]["init_args"][name] = instance.hparams[name]
         if not self._saves_lora():
             del settings["lora"]
-        write_text(self._folder / run_folder.CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
-        if self._checkpoint is not None and isinstance(self.model, Task) and self.model.best is not None:
-            run_folder.carry_best(self._checkpoint, self._folder, self.model.best["scores"])
-        say(f"Run folder: {self._folder}")
+        return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
     def run(self) -> None:
-        with self._cleanup, _quiet_lightning():
+        with self._cleanup, quiet_lightning():
             if isinstance(self.model, Task) and ENTRY in self._saved:
                 # Restored here already, so that setup neither downloads a backbone nor takes the classes from the data.
                 self.model.refuse_conflicts(self._saved)
                 self.model.restore(self._saved)
             self._saved = {}
-            arguments = {"model": self.model, "datamodule": self.datamodule, "ckpt_path": self._checkpoint}
-            try:
-                if self._verb == "fit":
-                    self._fit(arguments)
-                elif self._verb == "predict":
-                    self.datamodule.predict_on(self.config.input)
-                    self.trainer.predict(**arguments, return_predictions=False, weights_only=True)
-                else:
-                    self._show(getattr(self.trainer, self._verb)(**arguments, verbose=False, weights_only=True))
-            except (MisconfigurationException, ValueError, RuntimeError) as error:
-                if not _is_lightnings_refusal(error):
-                    raise
-                raise UserError(str(error)) from error
+            with lookout.watching(self.trainer), plain_endings(self.trainer):
+                self._call_trainer()
 
-    def _fit(self, arguments: dict[str, Any]) -> None:
-        self.trainer.fit(**arguments, weights_only=True)
-        started = next((c for c in self.trainer.callbacks if isinstance(c, StartOfRun)), None)  # type: ignore[attr-defined]
-        if started is not None and not started.trained:
-            say("Nothing was trained: the run has reached its end. Raise --trainer.max_epochs or max_steps to go on.")
+    def _call_trainer(self) -> None:
+        arguments = {"model": self.model, "datamodule": self.datamodule, "ckpt_path": self._checkpoint}
+        if self._verb == "fit":
+            self.trainer.fit(**arguments, weights_only=True)
+        elif self._verb == "predict":
+            self.datamodule.predict_on(self.config.input)
+            self.trainer.predict(**arguments, return_predictions=False, weights_only=True)
+        else:
+            self._show(getattr(self.trainer, self._verb)(**arguments, verbose=False, weights_only=True))
 
     def _show(self, results: list[dict[str, float]]) -> None:
         if self.trainer.is_global_zero:
@@ -216,13 +209,6 @@ def _describe(verb: str) -> str:
     )
 
 
-def _is_lightnings_refusal(error: Exception) -> bool:
-    """Tell Lightning's own complaint about a flag from an error that merely passed through it."""
-    origin = traceback.extract_tb(error.__traceback__)[-1]
-    own = Path(origin.filename).is_relative_to(Path(lightning.__file__).parent) and "raise " in (origin.line or "")
-    return own or isinstance(error, MisconfigurationException)
-
-
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
@@ -232,15 +218,3 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 def _remove_if_empty(folder: Path) -> None:
     with contextlib.suppress(OSError):
         folder.rmdir()
-
-
-@contextlib.contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    """Hide Lightning's banners and tips, so that what is said about the data stands out."""
-    with contextlib.ExitStack() as restore, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", _NOISE)
-        for name in ("lightning.pytorch", "lightning.fabric"):
-            log = logging.getLogger(name)
-            restore.callback(log.setLevel, log.level)
-            log.setLevel(logging.WARNING)
-        yield

@@ -1,5 +1,6 @@
 """Sort a Trainer verb's arguments into configs and flags, without importing torch."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from lit_tasks.errors import UserError
 from lit_tasks.runtime.configs import read_config
 
 Layer = dict[str, Any] | str
+CONFIG = "config.yaml"
+CHECKPOINTS = "checkpoints"
 
 
 class CommandLine:
@@ -16,6 +19,7 @@ class CommandLine:
         layers: The configs' contents and the other arguments, in the order given; later ones win.
         name: The first config's name, for naming the run.
         checkpoint: The `--ckpt_path`, from a flag or a config.
+        continues: Whether that is "last": the run folder's last.ckpt if there is one, or else a first start.
     """
 
     def __init__(self, verb: str, arguments: list[str]) -> None:
@@ -23,6 +27,7 @@ class CommandLine:
         self.layers: list[Layer] = []
         self.name: str | None = None
         self.checkpoint: Path | None = None
+        self.continues = False
         rest = iter(arguments)
         for argument in rest:
             flag, equals, value = argument.partition("=")
@@ -36,8 +41,23 @@ class CommandLine:
                 self.layers.append(config := read_config(value, verb))
                 value = config.pop("ckpt_path", None)
             if value:
-                self.checkpoint = Path(str(value)).expanduser()
+                self.checkpoint, self.continues = Path(str(value)).expanduser(), value == "last" and verb == "fit"
+        if self.continues:
+            last = self._run_folder() / CHECKPOINTS / "last.ckpt"
+            self.checkpoint = last if os.path.lexists(last) else None
         self._check()
+
+    def _run_folder(self) -> Path:
+        folder = None
+        for layer, following in zip(self.layers, [*self.layers[1:], None], strict=False):
+            if isinstance(layer, dict):
+                trainer = layer.get("trainer")
+                folder = trainer.get("default_root_dir", folder) if isinstance(trainer, dict) else folder
+            elif (flag := layer.partition("="))[0] == "--trainer.default_root_dir":
+                folder = flag[2] if flag[1] else following
+        if not folder:
+            raise UserError("--ckpt_path last needs --trainer.default_root_dir, the run to start or to continue.")
+        return Path(str(folder)).expanduser()
 
     def _check(self) -> None:
         flags = [layer for layer in self.layers if isinstance(layer, str)]

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
+from lit_tasks.errors import UserError
+
 T = TypeVar("T")
 
 
@@ -16,6 +18,26 @@ def gather(value: T) -> list[T]:
     values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+def gather_on_first_rank(value: T) -> list[T]:
+    """Return every rank's value on the first rank, and nothing on the others."""
+    if not _several():
+        return [value]
+    values = [value] * dist.get_world_size() if dist.get_rank() == 0 else None
+    dist.gather_object(value, values, 0)
+    return values or []
+
+
+def require_agreement(facts: dict[str, Any]) -> None:
+    """Name whatever another rank sees differently, as when nodes have their own files or command lines."""
+    first, *others = gather(facts)
+    for rank, other in enumerate(others, 1):
+        if names := [name for name in first | other if first.get(name) != other.get(name)]:
+            raise UserError(
+                f"Ranks 0 and {rank} disagree about {', '.join(names)}. "
+                "Every node needs the same command, the same data and the same checkpoint."
+            )
 
 
 def rank_of_ranks() -> tuple[int, int]:
@@ -38,7 +60,10 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
 def copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
     if _several():
         for tensor in tensors:
-            dist.broadcast(tensor, 0)
+            # A restored tensor may still be on the CPU, which NCCL cannot send from.
+            travelling = tensor.cuda() if dist.get_backend() == "nccl" else tensor
+            dist.broadcast(travelling, 0)
+            tensor.copy_(travelling)
 
 
 def _several() -> bool:

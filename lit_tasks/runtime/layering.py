@@ -9,7 +9,7 @@ from typing import Any
 
 from lit_tasks.runtime import run_folder
 from lit_tasks.runtime.checkpoint import ENTRY, own_entry
-from lit_tasks.runtime.command_line import CommandLine, Layer
+from lit_tasks.runtime.command_line import CONFIG, CommandLine, Layer
 from lit_tasks.runtime.configs import read_config
 from lit_tasks.runtime.importing import convert
 from lit_tasks.runtime.weights import write_tensors
@@ -33,7 +33,7 @@ def open_checkpoint(path: Path | None, cleanup: contextlib.ExitStack) -> tuple[d
 def arguments_for(command: CommandLine, saved: dict[str, Any]) -> list[str]:
     layers: list[Layer] = [_remembered(command, saved)] if ENTRY in saved else []
     if command.verb == "fit" and command.name is None and (run := run_folder.run_of(command.checkpoint)):
-        layers.append(read_config(str(run / run_folder.CONFIG), command.verb))
+        layers.append(read_config(str(run / CONFIG), command.verb))
     layers += command.layers
     return [
         layer if isinstance(layer, str) else f"--config={json.dumps(layer, ensure_ascii=False, default=str)}"

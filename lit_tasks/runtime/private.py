@@ -1,9 +1,16 @@
 """Every use of a name or layout that Lightning does not promise to keep. tests/runtime fails when one moves."""
 
+import subprocess
+from collections.abc import Callable
 from typing import Any
 
 import lightning
+import torch
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
+from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.trainer.states import RunningStage
 
 
 def disable_sampler_injection(trainer: lightning.Trainer) -> None:
@@ -15,6 +22,77 @@ def allow_unused_parameters(trainer: lightning.Trainer) -> None:
     """Let a step skip some trainable parameters under DDP, with no strategy flag for the user to know."""
     if isinstance(trainer.strategy, DDPStrategy):
         trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
+
+
+class _NoHandlers(_SignalConnector):
+    def register_signal_handlers(self) -> None:
+        pass
+
+
+def disable_signal_handlers(trainer: lightning.Trainer) -> None:
+    """Lightning's start a collective on whichever rank is signalled, and outside `fit` they swallow SIGTERM."""
+    trainer._signal_connector = _NoHandlers(trainer)
+
+
+def cluster_environment(trainer: lightning.Trainer) -> Any:
+    return trainer._accelerator_connector.cluster_environment
+
+
+def set_root_dir(trainer: lightning.Trainer, folder: str) -> None:
+    trainer._default_root_dir = folder
+
+
+def forks_ranks(trainer: lightning.Trainer) -> bool:
+    """Whether the ranks are copies of this process, which waits for them: `ddp_notebook` and `ddp_spawn`."""
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+
+
+def is_forked_rank(trainer: lightning.Trainer) -> bool:
+    return forks_ranks(trainer) and torch.distributed.is_initialized()
+
+
+def after_connecting(trainer: lightning.Trainer, function: Callable[[], None]) -> None:
+    """Call a function on every rank as soon as the process group exists, which is before any hook."""
+    connect = trainer.strategy.setup_environment
+
+    def connect_and_call() -> None:
+        connect()
+        function()
+
+    trainer.strategy.setup_environment = connect_and_call  # type: ignore[method-assign]
+
+
+def take_child_processes(trainer: lightning.Trainer) -> list[subprocess.Popen[bytes]]:
+    """Take the ranks that Lightning started from its observer, which kills them all when one exits with an error."""
+    launcher = trainer.strategy.launcher
+    if not isinstance(launcher, _SubprocessScriptLauncher):
+        return []
+    children = list(launcher.procs)
+    launcher.procs.clear()
+    return children
+
+
+def asked_tensor_parallel_size(strategy: Any) -> int | str:
+    return strategy._tensor_parallel_size
+
+
+def recast_as_data_parallel(strategy: Any, subclass: type) -> None:
+    """Make a `ModelParallelStrategy` one of a subclass, with all devices along its data dimension."""
+    strategy.__class__ = subclass
+    strategy._data_parallel_size, strategy._tensor_parallel_size = strategy.num_nodes * strategy.num_processes, 1
+
+
+def limited_epoch_length(trainer: lightning.Trainer, batches: int) -> int:
+    return int(_parse_num_batches(RunningStage.TRAINING, batches, trainer.limit_train_batches))
+
+
+def move_within_epoch(trainer: lightning.Trainer, done: int) -> None:
+    """Tell a restored Trainer that so many batches of its open epoch are done. Between epochs, nothing changes."""
+    loop = trainer.fit_loop.epoch_loop
+    if loop.batch_progress.current.ready:
+        loop.batch_progress.current.load_state_dict(_counters(done))
+        if done == 0:
+            loop.val_loop.batch_progress.reset()  # or it would take batch -1 for one after which to validate
 
 
 def settle_loop_state(checkpoint: dict[str, Any], trainer: lightning.Trainer, validated: bool) -> None:

@@ -4,15 +4,17 @@ import os
 import time
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from lit_tasks.errors import UserError
+from lit_tasks.runtime.atomic import write_text
 from lit_tasks.runtime.checkpoint import own_entry, read_checkpoint
+from lit_tasks.runtime.command_line import CHECKPOINTS, CONFIG, CommandLine
+from lit_tasks.runtime.console import say
+from lit_tasks.runtime.task import Task
 from lit_tasks.runtime.weights import write_tensors
 
-CONFIG = "config.yaml"
-CHECKPOINTS = "checkpoints"
-# How the first process tells the ranks that it starts.
-_CHOSEN = "LIT_TASKS_RUN_FOLDER"
+_RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 
 
 def run_of(checkpoint: Path | None) -> Path | None:
@@ -23,23 +25,53 @@ def run_of(checkpoint: Path | None) -> Path | None:
     return folder.parent if folder.name == CHECKPOINTS and (folder.parent / CONFIG).is_file() else None
 
 
-def choose(asked: str | None, checkpoint: Path | None, name: str, first_rank: bool) -> Path:
-    """Return the folder asked for, or the one whose last.ckpt is resumed, or a new one under runs/."""
+def choose(asked: str | None, command: CommandLine, leads: bool) -> Path:
+    """Return the folder asked for, or the one whose last.ckpt is resumed, or a new one under runs/.
+
+    Every rank checks, so that none waits for one that has refused. Only the one that `leads` makes a folder.
+    """
+    checkpoint = command.checkpoint
     # Going on from an earlier checkpoint is a new run: in the old folder it would replace later and better ones.
     own = run_of(checkpoint) if checkpoint is not None and checkpoint.name == "last.ckpt" else None
-    if not first_rank:
-        return Path(os.environ.get(_CHOSEN) or asked or own or "runs")
-    folder = Path(asked).expanduser() if asked else own or _new_folder(name)
-    if own is None or own.resolve() != folder.resolve():
-        if (folder / CONFIG).exists() or any((folder / CHECKPOINTS).glob("*.ckpt")):
-            raise UserError(
-                f"{folder} holds a run already, or a {CONFIG} that this run would replace. Choose another "
-                f"--trainer.default_root_dir, or resume with --ckpt_path {folder / CHECKPOINTS / 'last.ckpt'}."
-            )
-        if folder.is_file():
-            raise UserError(f"--trainer.default_root_dir {folder} is a file.")
-    os.environ[_CHOSEN] = str(folder.absolute())
+    if not asked and own is None:
+        if any(os.environ.get(name, "0") != "0" for name in _RESTART_COUNTS):
+            say("Warning: this job was restarted, and begins a new run. --ckpt_path last would have let it go on.")
+        return _new_folder(command.name or "run") if leads else Path("runs")
+    folder = Path(asked or own or "").expanduser()
+    if folder.is_file():
+        raise UserError(f"--trainer.default_root_dir {folder} is a file.")
+    if command.continues and checkpoint is None:
+        _require_untrained(folder)
+    elif not command.continues and (own is None or own.resolve() != folder.resolve()):
+        _require_unused(folder)
     return folder
+
+
+def _require_unused(folder: Path) -> None:
+    if (folder / CONFIG).exists() or any((folder / CHECKPOINTS).glob("*.ckpt")):
+        raise UserError(
+            f"{folder} holds a run already, or a {CONFIG} that this run would replace. Choose another "
+            "--trainer.default_root_dir, or resume with --ckpt_path last."
+        )
+
+
+def _require_untrained(folder: Path) -> None:
+    """A run that was killed before its first save has left a config at most, and may start again."""
+    if found := [*(folder / CHECKPOINTS).glob("*.ckpt"), *folder.glob("metrics.json")]:
+        raise UserError(
+            f"{folder} holds a run with {found[0].name} but no {CHECKPOINTS}/last.ckpt, and it will not be restarted. "
+            "Give another checkpoint as --ckpt_path, with another --trainer.default_root_dir."
+        )
+    if (folder / CONFIG).exists() and b"config_version:" not in (folder / CONFIG).read_bytes():
+        raise UserError(f"This run would replace {folder / CONFIG}. Choose another --trainer.default_root_dir.")
+
+
+def claim(folder: Path, config: str, checkpoint: Path | None, task: Any) -> None:
+    """Make the folder this run's, now that the data and the model have passed their checks."""
+    write_text(folder / CONFIG, config)
+    if checkpoint is not None and isinstance(task, Task) and task.best is not None:
+        _carry_best(checkpoint, folder, task.best["scores"])
+    say(f"Run folder: {folder}")
 
 
 def _new_folder(name: str) -> Path:
@@ -56,7 +88,7 @@ def _new_folder(name: str) -> Path:
     return folder
 
 
-def carry_best(checkpoint: Path, folder: Path, best_scores: dict[str, float]) -> None:
+def _carry_best(checkpoint: Path, folder: Path, best_scores: dict[str, float]) -> None:
     """Copy the checkpoint with these scores along, when a run goes on in another folder."""
     target = folder / CHECKPOINTS / "best.ckpt"
     for path in (checkpoint, checkpoint.with_name("best.ckpt")):

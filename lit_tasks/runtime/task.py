@@ -14,10 +14,12 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 
 from lit_tasks.errors import UserError, check_range, listed
-from lit_tasks.runtime import private
+from lit_tasks.runtime import private, sharding
 from lit_tasks.runtime.checkpoint import ENTRY, FORMAT_VERSION, class_path, make_options_storable, own_entry
 from lit_tasks.runtime.checkpoint_io import AtomicCheckpointIO
 from lit_tasks.runtime.console import say
+from lit_tasks.runtime.distributed import gather, require_agreement
+from lit_tasks.runtime.shards import own_part
 from lit_tasks.runtime.tally import Tally
 
 Scores = dict[str, float]
@@ -44,6 +46,8 @@ class Task(lightning.LightningModule, ABC):
     free_options: ClassVar[frozenset[str]] = frozenset({"patience"})
     # Options that the data or a checkpoint fills in when they are None.
     inferred_options: ClassVar[frozenset[str]] = frozenset()
+    # The attributes that training sets, and that come back with the weights from the ranks of `ddp_notebook`.
+    handed_back: ClassVar[tuple[str, ...]] = ("history", "best", "last_scores", "trained_on")
 
     def __init__(self, patience: int | None = None) -> None:
         """
@@ -69,6 +73,7 @@ class Task(lightning.LightningModule, ABC):
         # Before any hook runs, Lightning turns max_epochs=None into 1000 or -1, which a user may also have meant.
         if trainer is not None and trainer is not private.attached_trainer(self):
             self.asked_epochs = trainer.max_epochs
+            sharding.adopt(trainer, self)
         lightning.LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
 
     def _forget_run(self) -> None:
@@ -79,6 +84,12 @@ class Task(lightning.LightningModule, ABC):
         self.improved = False
         self._tally = Tally()
         self._validated = False
+        self._resumed_at: int | None = None
+
+    @property
+    def building_device(self) -> torch.device:
+        """Where a new network goes. One that will be sharded is never whole on a device."""
+        return torch.device("cpu") if self.fitting and sharding.is_sharding(self.trainer) else self.device
 
     @property
     def monitor(self) -> str:
@@ -194,6 +205,12 @@ class Task(lightning.LightningModule, ABC):
             if self.trainer.global_step == 0:
                 self._forget_run()  # a resumed run gets its own back from the checkpoint
 
+    def on_fit_start(self) -> None:
+        if self.trainer.world_size > 1:
+            fixed = {f"--model.{name}": value for name, value in self.hparams.items() if name not in self.free_options}
+            limits = {f"--trainer.{name}": getattr(self.trainer, name) for name in ("max_epochs", "max_steps")}
+            require_agreement({"the checkpoint to resume from": self._resumed_at} | fixed | limits)
+
     def on_train_start(self) -> None:
         self._stop_if_due(self.current_epoch)
 
@@ -230,7 +247,7 @@ class Task(lightning.LightningModule, ABC):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._require_finite_losses()
         weights = [tensor for tensor in checkpoint["state_dict"].values() if tensor.is_floating_point()]
-        if not all(tensor.isfinite().all() for tensor in weights):
+        if not all(gather(all(own_part(tensor).isfinite().all() for tensor in weights))):
             raise self._diverged(f"The weights are not finite after step {self.global_step}")
         checkpoint[ENTRY] = self.own_state()
         if (data := getattr(self.trainer, "datamodule", None)) is not None:
@@ -247,6 +264,7 @@ class Task(lightning.LightningModule, ABC):
         entry = own_entry(checkpoint)
         if self.fitting:
             self.refuse_conflicts(checkpoint)
+            self._resumed_at = checkpoint["global_step"]
         else:
             self.trained_on = entry["trained_on"]
         if self.blueprint != entry["blueprint"]:
@@ -281,12 +299,17 @@ class Task(lightning.LightningModule, ABC):
             )
 
     # With the blueprint among the weights, an unbuilt task can take them, as it must after `ddp_notebook`.
-    def get_extra_state(self) -> Tensor:
+    def get_extra_state(self) -> Tensor | dict[str, Any]:
+        trainer = private.attached_trainer(self)
+        if trainer is not None and trainer.state.finished and private.is_forked_rank(trainer):
+            return {name: getattr(self, name) for name in ("blueprint", *self.handed_back)}
         return torch.frombuffer(bytearray(json.dumps(self.blueprint).encode()), dtype=torch.uint8)
 
-    def set_extra_state(self, state: Tensor) -> None:
-        if self.blueprint is None and (blueprint := json.loads(bytes(state.tolist()))):
+    def set_extra_state(self, state: Tensor | dict[str, Any]) -> None:
+        attributes = dict(state) if isinstance(state, dict) else {"blueprint": json.loads(bytes(state.tolist()))}
+        if (blueprint := attributes.pop("blueprint")) and self.blueprint is None:
             self.rebuild(blueprint)
+        vars(self).update({name: attributes[name] for name in self.handed_back if name in attributes})
 
 
 def _shown(value: Any) -> str:

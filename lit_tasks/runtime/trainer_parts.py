@@ -87,15 +87,22 @@ class TimeLimit(callbacks.Timer):
 
 
 class StartOfRun(lightning.Callback):
-    """Calls a function on the first rank when training is about to begin."""
+    """Gives every rank the first one's folder, and has that one claim it when training is about to begin."""
 
-    def __init__(self, start: Callable[[], None]) -> None:
-        self._start = start
-        self.trained = False
+    def __init__(self, claim: Callable[[lightning.LightningModule], None]) -> None:
+        self._claim = claim
+        self._trained = False
+
+    def setup(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, stage: str) -> None:
+        private.set_root_dir(trainer, trainer.strategy.broadcast(trainer.default_root_dir))
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         if trainer.is_global_zero:
-            self._start()
+            self._claim(pl_module)
 
     def on_train_batch_start(self, *args: Any) -> None:
-        self.trained = True
+        self._trained = True
+
+    def teardown(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, stage: str) -> None:
+        if not self._trained:
+            say("Nothing was trained: the run has reached its end. Raise --trainer.max_epochs or max_steps to go on.")

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_tasks.errors import UserError, check_choice
 from lit_tasks.runtime.averaging import Shadows
@@ -16,6 +16,7 @@ from lit_tasks.runtime.task import Task
 from lit_tasks.runtime.weights import for_module
 from lit_tasks.vision import backbones, exports
 from lit_tasks.vision.batches import Collector, Labels
+from lit_tasks.vision.blocks import blocks_of
 from lit_tasks.vision.lora import add_lora
 from lit_tasks.vision.network import ImageNetwork
 from lit_tasks.vision.options import Options
@@ -178,7 +179,7 @@ class ImageTask(Task):
             add_lora(network, options.lora_rank, options.lora_targets)
         elif mode != "finetune":
             network.train_only_top(options.refine_share if mode == "auto" else 0)
-        self.network = network.to(self.device)
+        self.network = network.to(self.building_device)
 
     @property
     def _uses_softmax(self) -> bool:
@@ -222,6 +223,9 @@ class ImageTask(Task):
         inner = {key.removeprefix(_BACKBONE): value for key, value in weights.items() if key.startswith(_BACKBONE)}
         outer = {key: value for key, value in weights.items() if not key.startswith(_BACKBONE)}
         return outer | {_BACKBONE + key: value for key, value in self.network.backbone.current_names(inner).items()}
+
+    def parts_to_shard(self) -> list[nn.Module]:
+        return blocks_of(self.network)
 
     def layered(self, micro_batch_size: int, length: int | None = None) -> "LayeredModel":
         """Return the network as a chain of layers, with a microbatch of noise, for `schedule_model.profile`."""

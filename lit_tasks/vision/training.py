@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from lit_tasks.errors import UserError
 from lit_tasks.runtime import private
+from lit_tasks.runtime.distributed import copy_from_first_rank, data_share
 from lit_tasks.runtime.task import Scores
 from lit_tasks.vision.batches import Batch, unpack
 from lit_tasks.vision.optimization import make_optimizer, rate_factor
@@ -199,7 +200,13 @@ class ImageTraining(ImageTask):
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             if self._features.in_use():
                 self._solve_probe()  # a limit has cut into the probe's epoch
+            self._share_statistics()
             self._shadows.show_average()
+
+    def _share_statistics(self) -> None:
+        """Every rank scores, and ends with, the batch-norm statistics that the checkpoint holds."""
+        if data_share(self.trainer.strategy)[1] == self.trainer.world_size:
+            copy_from_first_rank(self._shadows.statistics())
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         images, targets, index = self._unpack(batch)
@@ -235,6 +242,8 @@ class ImageTraining(ImageTask):
         private.set_validation_timing(self.trainer, self._usual_timing)
         if not self._validated and self._features.in_use():
             self._solve_probe()
+        self._share_statistics()
+        self._shadows.gather_shards()
 
     def on_fit_end(self) -> None:
         self._shadows.show_best()

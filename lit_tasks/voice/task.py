@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_tasks.errors import UserError, check_choice, check_range
 from lit_tasks.runtime.checkpoint import own_entry, refuse_checkpoint_as_output
@@ -56,6 +56,7 @@ class VoiceTask(Task):
         *("encoder", "gradient_checkpointing", "val_samples", "sample_steps", "guidance", "speed"),
     }
     inferred_options = frozenset({"lora_rank"})
+    handed_back = (*Task.handed_back, "name", "progress", "_encoder_used", "_reference")
 
     def __init__(
         self,
@@ -205,9 +206,14 @@ class VoiceTask(Task):
             self._base_values = {key: value.clone() for key, value in kept.items()}
             adapters.add_lora(network, rank)
         network.velocity.recompute = self.hparams["gradient_checkpointing"]
-        self.network, self.hparams["lora_rank"] = network.to(self.device), rank
+        self.network, self.hparams["lora_rank"] = network.to(self.building_device), rank
         facts = {"version": self.version.name, "size": self.hparams["size"], "lora_rank": rank}
         self._blueprint = facts | {"base": None if rank is None else base.digest}
+
+    def parts_to_shard(self) -> list[nn.Module]:
+        """The transformer's layers, which hold most of the base and which every rank calls equally often."""
+        self.network.velocity.whole_batches = True
+        return [part for block in self.network.velocity.transformer_blocks for part in block.children()]
 
     def layered(self, micro_batch_size: int, length: int | None = None) -> "LayeredModel":
         """Return the network as a chain of layers, with `length` frames of noise, for `schedule_model.profile`."""

@@ -15,6 +15,7 @@ from lit_tasks.media.listening import LISTEN, comparison
 from lit_tasks.runtime import private
 from lit_tasks.runtime.checkpoint import own_entry
 from lit_tasks.runtime.distributed import gather
+from lit_tasks.runtime.shards import whole
 from lit_tasks.voice import flow, synthesis
 from lit_tasks.voice.batches import Batch, Clip, analyse, collate
 from lit_tasks.voice.encoder import SpeechEncoder
@@ -103,6 +104,7 @@ class VoiceLoRA(VoiceTask):
         if (self.global_step + 1) % private.logging_interval(self.trainer) == 0:
             group = optimizer.param_groups[0]
             norm = torch.nn.utils.get_total_norm([each.grad for each in group["params"] if each.grad is not None])
+            norm = whole(norm)
             self.log_dict({"train/grad_norm": norm, "train/lr": norm.new_full((), group["lr"])}, on_epoch=False)
 
     def _sampling(self, seed: int, speed: float = 1.0) -> Sampling:

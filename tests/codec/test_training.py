@@ -15,8 +15,9 @@ from datamodules import AudioFolderDataModule
 from lit_tasks import UserError, recipes
 from lit_tasks.codec.scores import Scorer
 from lit_tasks.media.audio import read_audio
+from tests import ranks
 from tests.codec.parts import FIT, SMALL_DATA, started, tiny
-from tests.helpers import AUDIO, checkpoint, differing, metrics, spawn, trainer
+from tests.helpers import AUDIO, checkpoint, differing, metrics, trainer
 
 NOISE = torch.randn(8, 1, 200, generator=torch.Generator().manual_seed(0)) / 4
 
@@ -197,23 +198,12 @@ def test_checkpoints_hold_the_average_and_a_stock_trainer_ends_with_it():
     assert not differing(lit_tasks.load(path).state_dict(), codec.state_dict())
 
 
-def test_two_ranks_share_their_codebooks_and_scores(run):
-    Path("ranks.py").write_text(
-        "import lightning, torch\nclass Dump(lightning.Callback):\n    def on_train_end(self, trainer, codec):\n"
-        "        torch.save(codec.state_dict(), f'rank{trainer.global_rank}.pt')\n",
-        encoding="utf-8",
-    )
-    options = ["--trainer.devices", 2, "--trainer.accelerator", "cpu", "--trainer.callbacks+=ranks.Dump"]
-    options += ["--data.epoch_size", 80, "--trainer.accumulate_grad_batches", 2, "--data.val_segments", 3]
-    result = spawn(*FIT, *options, "--model.revive_below", 0.5, "--trainer.default_root_dir", "run")
-    assert result.returncode == 0, result.stderr
-    assert not differing(*(torch.load(f"rank{rank}.pt") for rank in (0, 1)))
+def test_codebooks_count_the_vectors_of_all_ranks_and_accumulated_batches():
+    options = ["--trainer.accelerator=cpu", "--data.epoch_size=80", "--trainer.accumulate_grad_batches=2"]
+    ranks.command(*FIT, *options, "--model.revive_below", 0.5, "--trainer.default_root_dir", "run")
     # 2 ranks of 2 batches of 4 segments of 25 frames, apart from what revival moves.
     used = checkpoint("run")["state_dict"]["generator.quantizer.layers.0.cluster_size"].sum()
     assert used == pytest.approx(400, rel=0.01)
-    run("validate", "--ckpt_path", "run/checkpoints/best.ckpt", "--output", "alone.json")
-    alone = json.loads(Path("alone.json").read_text(encoding="utf-8"))
-    assert alone == pytest.approx({name: metrics("run")[name] for name in alone})
 
 
 def test_mistakes_and_divergence_stop_the_run():

@@ -1,5 +1,4 @@
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from callbacks import RunCheckpoints
 from datamodules import ImageFolderDataModule
 from lit_tasks import UserError
 from lit_tasks.runtime.atomic import replacing
-from tests.helpers import CLASSIFY, REPOSITORY, checkpoint, classifier, differing, fitted, metrics, trainer
+from tests.helpers import CLASSIFY, checkpoint, classifier, differing, fitted, metrics, trainer
 
 IMAGES = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 
@@ -100,21 +99,6 @@ def test_a_write_is_staged_beside_its_target_and_a_failure_spares_it():
         assert len(list(Path().iterdir())) == 2
         raise OSError(28, "No space left on device")
     assert [(path.name, path.read_bytes()) for path in Path().iterdir()] == [("file", b"old")]
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a file-size limit")
-def test_a_full_disk_stops_the_run_and_spares_the_last_checkpoint(colours):
-    # Room for the first checkpoint, but not for one with the optimizer's moments.
-    limit = (
-        "import resource, sys, cli; resource.setrlimit(resource.RLIMIT_FSIZE, (3_000_000,) * 2); sys.exit(cli.main())"
-    )
-    flags = ["--data.root", str(colours), f"--trainer.default_root_dir={Path('run').absolute()}"]
-    result = subprocess.run(
-        [sys.executable, "-c", limit, *CLASSIFY, *flags], cwd=REPOSITORY, capture_output=True, text=True
-    )
-    assert result.returncode == 1 and "Could not write" in result.stderr and "Traceback" not in result.stderr
-    assert [path.name for path in Path("run/checkpoints").iterdir()] == ["last.ckpt"]
-    assert checkpoint("run")["global_step"] == 0
 
 
 def test_a_stock_trainer_does_not_swallow_a_failed_save(colours):

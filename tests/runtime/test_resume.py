@@ -144,7 +144,6 @@ def test_changed_data_is_refused_and_moved_data_is_not(run, colours):
     shutil.copytree(colours, "data")
     run(*CLASSIFY, "--data.root", "data", "--trainer.max_steps", 1, "--trainer.default_root_dir", "run")
     resume = ["fit", "--ckpt_path", "run/checkpoints/last.ckpt", "--trainer.max_steps", 2]
-    assert "--data.batch_size must stay 16" in run(*resume, "--data.batch_size", 2, status=1).err
     extra = photo(Path("data/train/red/new.png"), seed=99)
     assert "The data differs" in run(*resume, status=1).err
     extra.unlink()

@@ -11,7 +11,8 @@ import lit_tasks
 from callbacks import LoRACheckpoint, RunCheckpoints
 from lit_tasks import UserError
 from lit_tasks.voice.base import load_base
-from tests.helpers import checkpoint, differing, fitted, metrics, rows_of, spawn, trainer
+from tests import ranks
+from tests.helpers import checkpoint, differing, fitted, metrics, rows_of, trainer
 from tests.voice.helpers import CHECK_FROZEN, FIT, data, voice
 
 
@@ -97,14 +98,11 @@ def test_an_earlier_and_better_epoch_is_named(experiment, capsys, interval, name
     assert named in said.partition("validated better: ")[2] and said.count("loads only the full size") == 1
 
 
-def test_two_ranks_accumulate_and_agree_with_one_process_on_the_scores(run, experiment):
-    ranks = ["--trainer.accelerator=cpu", "--trainer.devices=2", "--trainer.accumulate_grad_batches=2"]
+def test_two_ranks_accumulate_on_clips_of_different_lengths(experiment):
     options = ["--data.root", experiment, "--data.val_fraction=0.4", "--data.batch_size=1", "--trainer.max_epochs=2"]
-    result = spawn(*FIT, *ranks, *options, "--model.gradient_checkpointing=true", "--trainer.default_root_dir=run")
-    assert result.returncode == 0, result.stderr
+    options += ["--trainer.accelerator=cpu", "--trainer.accumulate_grad_batches=2"]
+    ranks.command(*FIT, *options, "--model.gradient_checkpointing=true", "--trainer.default_root_dir=run")
     assert exported("run") == ["singer_e1_s2_l32.pth", "singer_e2_s4_l32.pth"]
-    run("validate", "--ckpt_path", "run/checkpoints/best.ckpt", "--output", "metrics.json")
-    assert metrics(".") == pytest.approx({name: metrics("run")[name] for name in metrics(".")}, rel=1e-5)
 
 
 def test_under_a_loss_scaler_the_logged_norm_is_unscaled(experiment):

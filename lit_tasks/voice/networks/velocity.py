@@ -24,6 +24,7 @@ class VelocityNetwork(nn.Module):
     """
     Attributes:
         recompute: Keep only each block's input for the backward pass, and compute the rest again there.
+        whole_batches: Never run clips of different lengths apart, so that any batch takes the same calls.
     """
 
     def __init__(self, size: Size) -> None:
@@ -36,7 +37,7 @@ class VelocityNetwork(nn.Module):
         self.transformer_blocks = nn.ModuleList(Block(width, size.heads) for _ in range(size.blocks))
         self.norm_out = nested("linear", nn.Linear(width, 2 * width))
         self.proj_out = nn.Linear(width, MEL_BANDS)
-        self.recompute = False
+        self.recompute = self.whole_batches = False
 
     def forward(
         self,
@@ -64,7 +65,8 @@ class VelocityNetwork(nn.Module):
         hidden = self.input_embed(torch.cat([x, prompt, features], 2)).float()
         modulations = [block.get_submodule("attn_norm")(clock)[:, None] for block in self.transformer_blocks]
         total, outputs = x.shape[1], []
-        for group in similar_lengths(frames, _WORTH_A_PASS.get(x.device.type, _WORTH_A_PASS_ELSEWHERE)):
+        worth = _WORTH_A_PASS.get(x.device.type, _WORTH_A_PASS_ELSEWHERE)
+        for group in [slice(None)] if self.whole_batches else similar_lengths(frames, worth):
             longest = min(max(frames[group]), total)
             part = hidden[group, : longest + reach]
             even = min(frames[group]) >= part.shape[1]

@@ -1,0 +1,132 @@
+"""End every rank, with the reason, when one of them fails or dies.
+
+Left alone, the others wait in a collective for half an hour (NCCL), or print a traceback about a socket (gloo).
+"""
+
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from datetime import timedelta
+
+import lightning
+import torch
+import torch.distributed as dist
+
+from lit_tasks.errors import StoppedOnRequest, UserError, first_line
+from lit_tasks.runtime import private
+
+_MESSAGE_BYTES = 1 << 14
+# How long the main thread gets to finish a save and to notice by itself.
+_GRACE_SECONDS = 15
+# A broken collective can be felt before the news of its cause has come round.
+_NEWS_SECONDS = 3
+_ALL_WELL = ""
+
+
+@contextlib.contextmanager
+def watching(trainer: lightning.Trainer) -> Iterator[None]:
+    """Wrap a call of the Trainer. It does nothing in one process, or where torch itself watches forked ranks."""
+    if trainer.world_size == 1 or private.forks_ranks(trainer):
+        yield
+        return
+    ring = _Ring(trainer)
+    private.after_connecting(trainer, ring.join)
+    try:
+        yield
+    except StoppedOnRequest:
+        ring.leave()
+        raise
+    except BaseException as error:
+        ring.fail(error)
+        raise
+    ring.leave()
+
+
+class _Ring:
+    """Each rank hears one message from the rank before it and passes one on: that all is well, or what went wrong.
+
+    A rank that dies closes its connection, which the next one notices at once.
+    """
+
+    def __init__(self, trainer: lightning.Trainer) -> None:
+        self._trainer = trainer
+        self._group: dist.ProcessGroup | None = None
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._news, self._heard = _ALL_WELL, threading.Event()
+        self._sending, self._sent = threading.Lock(), False
+        self._speaks, self._told = trainer.local_rank == 0, False
+
+    def join(self) -> None:
+        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=10_000))
+        self._children = private.take_child_processes(self._trainer)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        before, message = (self._rank - 1) % self._ranks, torch.zeros(_MESSAGE_BYTES, dtype=torch.uint8)
+        try:
+            dist.recv(message, before, self._group)
+            self._news = bytes(message.tolist()).rstrip(b"\0").decode(errors="replace")
+        except RuntimeError:
+            self._speaks = True  # the dead rank may be the one that would have
+            self._news = (
+                f"Rank {before} has died: it was killed, ran out of memory, or lost its connection. "
+                "The other ranks have stopped, and any checkpoint is intact."
+            )
+        if self._news:
+            self._pass_on(self._news)
+        self._heard.set()
+        if self._news:
+            time.sleep(_GRACE_SECONDS)
+            if self._speaks and not self._told:
+                print(f"error: {self._news}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    def _pass_on(self, text: str) -> None:
+        data = bytearray(text.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"))
+        with self._sending, contextlib.suppress(RuntimeError):
+            if not self._sent:
+                self._sent = True
+                dist.send(torch.frombuffer(data, dtype=torch.uint8), (self._rank + 1) % self._ranks, self._group)
+
+    def leave(self) -> None:
+        """Wait for the first rank, which writes the files: launchers end a job at the first exit that is not 0."""
+        if self._group is None:
+            return
+        if self._rank == 0:
+            self._pass_on(_ALL_WELL)
+        self._heard.wait()
+        self._pass_on(_ALL_WELL)
+        self._wait_for_children()
+        if self._news:
+            raise self._ending(UserError(self._news))
+
+    def fail(self, error: BaseException) -> None:
+        """Tell the others, and raise what this rank should end with, unless that is the error itself."""
+        if self._group is None:
+            return
+        explained = isinstance(error, UserError | OSError)
+        felt = isinstance(error, RuntimeError) and self._heard.wait(_NEWS_SECONDS) and self._news
+        if not felt:
+            what = str(error) if explained else f"{type(error).__name__}: {first_line(error)}"
+            interrupted = not isinstance(error, Exception)
+            self._pass_on(f"Rank {self._rank} " + ("was interrupted." if interrupted else f"stopped. {what}"))
+            self._heard.wait(_GRACE_SECONDS)
+        self._told = True
+        if felt:
+            raise self._ending(UserError(self._news)) from error
+        if explained:
+            raise self._ending(error)
+
+    def _ending(self, error: BaseException) -> BaseException:
+        """One rank of each node gives the reason."""
+        return error if self._speaks else SystemExit(1)
+
+    def _wait_for_children(self) -> None:
+        for child in self._children:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_GRACE_SECONDS)
