@@ -29,6 +29,7 @@ def test_onnx_gives_probabilities_at_any_batch_size_from_one_file(run, classifie
     images = photos(task, colours)
     torch.testing.assert_close(onnx_outputs("model.onnx", images), task(images).softmax(1), atol=1e-4, rtol=0)
     assert onnx_outputs("model.onnx", images[:1]).shape == (1, 3) and len(list(Path().iterdir())) == 1
+    assert b"network.py" not in Path("model.onnx").read_bytes()
     described = json.loads({entry.key: entry.value for entry in onnx.load("model.onnx").metadata_props}["lit_tasks"])
     assert described["classes"] == task.classes and described["preprocessing"]["resize"] == "stretch"
 

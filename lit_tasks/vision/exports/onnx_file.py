@@ -80,6 +80,8 @@ def _export(module: nn.Module, example: Tensor, tensor_names: tuple[str, str], o
             shapes = ({0: "batch"},) if free_batch else None
             program = torch.onnx.export(module, (example,), dynamic_shapes=shapes, verbose=False, **options)  # type: ignore[arg-type]
             assert program is not None
+            for node in program.model.graph.all_nodes():
+                node.metadata_props.clear()  # stack traces, which name this computer's folders
             return bytes(program.model_proto.SerializeToString())
         buffer = io.BytesIO()
         cleanup.enter_context(_without_native_output())
