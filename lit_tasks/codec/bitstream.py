@@ -1,4 +1,4 @@
-"""The .ltc file: a header of 35 bytes, then the codes with no gaps. docs/codec.md has the layout."""
+"""The .ltc file: a header of 35 bytes, then the codes with no gaps. docs/formats.md has the layout."""
 
 import struct
 import zlib
@@ -12,7 +12,6 @@ from lit_tasks.codec.architecture import Architecture
 from lit_tasks.errors import UnreadableFile
 from lit_tasks.media.audio import MAX_HOURS, MAX_RATE, MIN_RATE, length_at
 
-SUFFIX = ".ltc"
 MAGIC = b"LTAC"
 VERSION = 1
 MODEL_BYTES = 12
