@@ -1,8 +1,8 @@
 """A model as a chain of layers, and how it is to run."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -112,26 +112,63 @@ class _ContiguousGradient(torch.autograd.Function):
         return gradients[0].contiguous()
 
 
+@contextmanager
+def statistics_kept(module: nn.Module) -> Iterator[None]:
+    """Let batch norm update copies of its running statistics, which are then dropped."""
+    norms = [layer for layer in module.modules() if getattr(layer, "track_running_stats", False)]
+    buffers = [(layer, name, buffer) for layer in norms for name, buffer in layer.named_buffers(recurse=False)]
+    for layer, name, buffer in buffers:
+        setattr(layer, name, buffer.clone())
+    try:
+        yield
+    finally:
+        for layer, name, buffer in buffers:
+            setattr(layer, name, buffer)
+
+
+def _recomputed(layer: nn.Module, *values: Tensor) -> Any:
+    return checkpoint(layer, *values, use_reentrant=False, context_fn=lambda: (nullcontext(), statistics_kept(layer)))
+
+
+def _depends_on(output: Tensor, inputs: set[Any]) -> bool:
+    seen, waiting = set(), [output.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node in inputs:
+            return True
+        if node is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return False
+
+
 class Chunk(nn.Module):
-    """Consecutive layers as one pipeline stage."""
+    """Consecutive layers as one pipeline stage.
+
+    Attributes:
+        can_split: Whether PyTorch's split backward finds all of the last forward's gradients. It misses weights
+            whose outputs do not depend on an input that needs a gradient.
+    """
 
     def __init__(self, layers: Iterable[nn.Module], setting: Setting, recompute: bool = False) -> None:
         super().__init__()
         self.layers, self.setting, self.recompute = nn.ModuleList(layers), setting, recompute
-        self.inputs_need_gradients = False
+        self.can_split = False
 
     def forward(self, *values: Tensor) -> Tensor | Tensors:
-        self.inputs_need_gradients = any(value.requires_grad for value in values)
         # An input's gradient is sent too.
         values = tuple(_ContiguousGradient.apply(value) if value.requires_grad else value for value in values)
+        inputs = {value.grad_fn for value in values} - {None}
         # What arrives from another rank is a leaf, which autograd forbids to change in place.
         if getattr(self.layers[0], "inplace", False):
             values = tuple(value.clone() for value in values)
         with self.setting.autocast():
             for layer in self.layers:
                 checkpointed = self.recompute and not getattr(layer, "inplace", False)
-                output = checkpoint(layer, *values, use_reentrant=False) if checkpointed else layer(*values)
+                output = _recomputed(layer, *values) if checkpointed else layer(*values)
                 values = as_tensors(output, "Each layer's outputs")
+        trained = [value for value in values if value.requires_grad]
+        self.can_split = bool(inputs) and (len(trained) == 1 or all(_depends_on(value, inputs) for value in trained))
         # Transfers need contiguous memory, and the split backward cannot detach a view.
         values = tuple(
             value.clone(memory_format=torch.contiguous_format) if is_view(value) else value.contiguous()

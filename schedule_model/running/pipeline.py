@@ -1,6 +1,5 @@
 """One rank's share of a real pipeline, with a time for every action."""
 
-import logging
 from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
@@ -48,10 +47,10 @@ class Clock:
 
 
 class Stage(PipelineStage):
-    """A `Chunk` as a stage. Above frozen layers PyTorch's split would lose its gradients, so there I does all of it."""
+    """A `Chunk` as a stage. Where PyTorch's split would lose gradients, as above frozen layers, I does all of it."""
 
     def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_first and not self.submod.inputs_need_gradients:
+        if not self.is_first and not self.submod.can_split:
             self.dw_builder = lambda: lambda: None
         return super().backward_one_chunk(*args, **kwargs)
 
@@ -88,8 +87,6 @@ class Pipeline:
         group: Any = None,
         recompute: bool = False,
     ) -> None:
-        # On a failure the runtime logs the whole schedule, which would bury the cause.
-        logging.getLogger("torch.distributed.pipelining.schedules").setLevel(logging.CRITICAL)
         self.clock, self.setting, self.loss = Clock(device), setting, model.loss
         layers, rank = list(model.layers.values()), dist.get_rank(group)
         self.chunks, stages = nn.ModuleList(), []

@@ -1,5 +1,6 @@
 """Every private name of torch that this package uses. `tests/schedule_model/test_running.py` fails if one moves."""
 
+import logging
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -27,9 +28,16 @@ __all__ = [
 ]
 
 
-def runtime_for(schedule: Schedule, stages: Sequence[PipelineStage], loss: Callable[..., Tensor]) -> Any:
-    """Return PyTorch's runtime for this rank's stages, loaded with the order."""
-    runtime = _PipelineScheduleRuntime(list(stages), schedule.microbatches, loss_fn=loss)
+def runtime_for(
+    schedule: Schedule, stages: Sequence[PipelineStage], loss: Callable[..., Tensor], averages: bool = True
+) -> Any:
+    """Return PyTorch's runtime for this rank's stages, loaded with the order.
+
+    If it `averages`, it divides the gradients by the number of microbatches, and with them any that were there before.
+    """
+    # On a failure the runtime logs the whole schedule, which would bury the cause.
+    logging.getLogger("torch.distributed.pipelining.schedules").setLevel(logging.CRITICAL)
+    runtime = _PipelineScheduleRuntime(list(stages), schedule.microbatches, loss_fn=loss, scale_grads=averages)
     with tempfile.TemporaryDirectory() as folder:
         schedule.save(path := Path(folder) / "schedule.csv")
         runtime._load_csv(str(path))

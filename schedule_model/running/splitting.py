@@ -50,7 +50,9 @@ def _cuts(trace: Trace) -> list[Call]:
     places: list[list[Call]] = []
     for _, group in groupby(possible, lambda call: call.first_node):
         nested = list(group)
-        is_norm = all(weight.squeeze().ndim <= 1 for weight in nested[0].module.parameters())
+        module = nested[0].module
+        # A head with one output has a norm's shapes, and must be cut as one with several is.
+        is_norm = not isinstance(module, nn.Linear) and all(each.squeeze().ndim <= 1 for each in module.parameters())
         if not is_norm or (places and places[-1][-1].children):
             places.append(nested)
     ends = [nested[0].first_node for nested in places[1:]] + [trace.root.end_node]
@@ -133,6 +135,11 @@ class _Segment(nn.Module):
         ]
         self.training = scope.module.training
 
+    def train(self, mode: bool = True) -> "_Segment":
+        for module in self._around:
+            module.training = mode
+        return super().train(mode)
+
     def _store(self, value: Any) -> Any:
         """Keep a fixed tensor as a buffer, so that it follows the layer to its device."""
         if isinstance(value, Activation):
@@ -152,8 +159,6 @@ class _Segment(nn.Module):
         scope, entry, stop = self._ends
         args, kwargs = tree_map(restore, self._arguments)
         with ExitStack() as stack:
-            for module in self._around:
-                stack.enter_context(_replaced(vars(module), "training", self.training))
             for table, name, stored in self._borrowed:
                 stack.enter_context(_replaced(table, name, restore(stored)))
             stand_ins: dict[nn.Module, Callable[..., Any]] = {
