@@ -8,17 +8,19 @@ from lit_tasks.errors import UserError
 if TYPE_CHECKING:
     from lit_tasks.codec.training import Codec
     from lit_tasks.runtime.loading import load
+    from lit_tasks.runtime.pipeline.strategy import PipelineStrategy
     from lit_tasks.vision.classifier import ImageClassifier
     from lit_tasks.vision.regressor import ImageRegressor
     from lit_tasks.voice.training import VoiceLoRA
 
-__all__ = ["Codec", "ImageClassifier", "ImageRegressor", "UserError", "VoiceLoRA", "load"]
+__all__ = ["Codec", "ImageClassifier", "ImageRegressor", "PipelineStrategy", "UserError", "VoiceLoRA", "load"]
 
 # Imported on first use, so that `lightning recipes` does not wait for torch.
 _HOMES = {
     "Codec": "lit_tasks.codec.training",
     "ImageClassifier": "lit_tasks.vision.classifier",
     "ImageRegressor": "lit_tasks.vision.regressor",
+    "PipelineStrategy": "lit_tasks.runtime.pipeline.strategy",
     "VoiceLoRA": "lit_tasks.voice.training",
     "load": "lit_tasks.runtime.loading",
 }

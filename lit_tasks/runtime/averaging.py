@@ -33,6 +33,10 @@ class Shadows:
         trained = {name: p.data for name, p in self._module.named_parameters() if p.requires_grad}
         return {name: tensor for name, tensor in (trained | statistics).items() if name.startswith(self._prefix)}
 
+    def copies(self) -> list[Weights]:
+        """For a pipeline, which keeps only a part of each on a rank."""
+        return [self._average, self._best, self._set_aside]
+
     def update_average(self, decay: float) -> None:
         """Move the average towards the weights, faster at first, so that a short run forgets its start."""
         live = self._live()

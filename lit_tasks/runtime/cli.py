@@ -164,6 +164,8 @@ class TaskCLI(LightningCLI):
                 for name in getattr(instance, "source_options", ()):
                     if name in settings[key].get("init_args", {}):
                         settings[key]["init_args"][name] = instance.hparams[name]
+        if plan := getattr(self.config_init.trainer.strategy, "plan_path", None):
+            settings["trainer"]["strategy"]["init_args"]["plan"] = plan
         if not self._saves_lora():
             del settings["lora"]
         return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)

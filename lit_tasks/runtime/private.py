@@ -95,6 +95,10 @@ def move_within_epoch(trainer: lightning.Trainer, done: int) -> None:
             loop.val_loop.batch_progress.reset()  # or it would take batch -1 for one after which to validate
 
 
+def synchronises_batch_norm(trainer: lightning.Trainer) -> bool:
+    return getattr(trainer.strategy, "_layer_sync", None) is not None
+
+
 def settle_loop_state(checkpoint: dict[str, Any], trainer: lightning.Trainer, validated: bool) -> None:
     """Rewrite the saved loop counters so that a resumed run does exactly what was still to do.
 

@@ -19,6 +19,7 @@ from lit_tasks.runtime.checkpoint import ENTRY, FORMAT_VERSION, class_path, make
 from lit_tasks.runtime.checkpoint_io import AtomicCheckpointIO
 from lit_tasks.runtime.console import say
 from lit_tasks.runtime.distributed import gather, require_agreement
+from lit_tasks.runtime.pipeline import is_pipeline
 from lit_tasks.runtime.shards import own_part
 from lit_tasks.runtime.tally import Tally
 
@@ -88,8 +89,9 @@ class Task(lightning.LightningModule, ABC):
 
     @property
     def building_device(self) -> torch.device:
-        """Where a new network goes. One that will be sharded is never whole on a device."""
-        return torch.device("cpu") if self.fitting and sharding.is_sharding(self.trainer) else self.device
+        """Where a new network goes. One that will be sharded or pipelined is never whole on a device."""
+        spread = self.fitting and (sharding.is_sharding(self.trainer) or is_pipeline(self.trainer))
+        return torch.device("cpu") if spread else self.device
 
     @property
     def monitor(self) -> str:

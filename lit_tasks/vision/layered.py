@@ -25,6 +25,7 @@ def layered(task: "ImageTask", micro_batch_size: int, length: int | None) -> Lay
         names = task.hparams.get(task.names_option) or [str(number) for number in range(_OUTPUTS)]
         task.assemble(_backbone(task), {"names": names, "multi_label": False})
     network = task.network.train()
+    network.backbone.train(task.fact("mode") == "finetune")
     images = torch.rand_like(network.blank_images(micro_batch_size))
     target = torch.rand(micro_batch_size, len(task.names)).softmax(1)
     loss = _cross_entropy if task.names_option == "classes" else _squared_error

@@ -233,6 +233,16 @@ class ImageTask(Task):
 
         return layered(self, micro_batch_size, length)
 
+    def check_pipeline(self) -> None:
+        if not self._probes and getattr(self.network.backbone.model, "aux_logits", False):
+            raise UserError(
+                "A pipeline is one chain of layers, so it cannot train this backbone's auxiliary heads. "
+                "Use --model.mode auto or lora from pretrained weights, or another backbone."
+            )
+
+    def weight_copies(self) -> list[dict[str, Tensor]]:
+        return self._shadows.copies()
+
     def export(self, format: str, output: Path, checkpoint: Path | None = None, opset: int | None = None) -> list[Path]:
         check_choice("format", format, self.export_formats)
         return exports.write(self, format, Path(output), checkpoint, opset)

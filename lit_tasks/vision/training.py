@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from lit_tasks.errors import UserError
 from lit_tasks.runtime import private
 from lit_tasks.runtime.distributed import copy_from_first_rank, data_share
+from lit_tasks.runtime.pipeline import stages_of
 from lit_tasks.runtime.task import Scores
-from lit_tasks.vision.batches import Batch, unpack
+from lit_tasks.vision.batches import Batch, Collector, unpack
 from lit_tasks.vision.optimization import make_optimizer, rate_factor
 from lit_tasks.vision.probe import fit_probe
 from lit_tasks.vision.task import ImageTask
@@ -130,13 +131,17 @@ class ImageTraining(ImageTask):
         encoded = self._encode(targets)
         if self.is_probe_epoch(self.current_epoch):
             with torch.no_grad():
-                self._features.add(self.network.features(images), encoded, index)
+                self._collect(self._features, self.network.features(images), encoded, index)
             if self.trainer.is_last_batch:
                 self._solve_probe()
                 self._features.clear()
             return self.network.head.bias.sum() * 0  # DDP and the gradient scaler need a backward pass
         self._set_rate(batch_idx)
         images, mixed = self._mix(images, encoded)
+        if stages := stages_of(self.trainer):
+            figures = stages.train_on([images], [mixed, encoded], self._microbatch_figures)
+            self.track(figures, len(images) * stages.leads)
+            return figures["loss"].clone().requires_grad_()
         try:
             outputs, auxiliary = self.network.with_auxiliary(images)
         except ValueError as error:
@@ -146,6 +151,14 @@ class ImageTraining(ImageTask):
         loss = self._loss(outputs, mixed)
         self.track({"loss": loss} | self._figures(outputs.detach(), encoded), len(images))
         return sum((weight * self._loss(extra.float(), mixed) for weight, extra in auxiliary), loss)
+
+    def _microbatch_figures(self, outputs: Tensor, mixed: Tensor, encoded: Tensor) -> dict[str, Tensor]:
+        return {"loss": self._loss(outputs, mixed)} | self._figures(outputs.detach(), encoded)
+
+    def _collect(self, collector: Collector, values: Tensor, targets: Tensor, index: Tensor | None) -> None:
+        stages = stages_of(self.trainer)
+        if stages is None or stages.leads:
+            collector.add(values, targets, index)
 
     def _set_rate(self, batch_idx: int) -> None:
         epoch, epochs = self.current_epoch - self._probes, max(self.planned_epochs - self._probes, 1)
@@ -169,7 +182,9 @@ class ImageTraining(ImageTask):
                 )
             with torch.no_grad():
                 for parameter, value in zip((head.weight, head.bias), solution, strict=True):
-                    parameter.copy_(self.trainer.strategy.broadcast(value.cpu()))
+                    agreed = self.trainer.strategy.broadcast(value.cpu())
+                    if parameter.numel():  # in a pipeline, only the last rank has the head
+                        parameter.copy_(agreed)
                 outputs = head(features)
                 self._tally.reset()
                 self.track({"loss": self._loss(outputs, encoded)} | self._figures(outputs, encoded), len(features))
@@ -211,7 +226,7 @@ class ImageTraining(ImageTask):
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         images, targets, index = self._unpack(batch)
         assert targets is not None
-        self._outputs.add(self.network(images), targets, index)
+        self._collect(self._outputs, self.network(images), targets, index)
 
     def on_validation_epoch_end(self) -> None:
         outputs, targets, index = self._outputs.gathered()
