@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import time
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
@@ -24,9 +24,9 @@ Outcome = list[Any] | str
 
 
 def check_files(
-    paths: Iterable[Path], inspect: Callable[[Path], Sequence[Any]], source: Path, unit: str
-) -> dict[Path, Outcome]:
-    """Call `inspect` on each file that is new or has changed.
+    paths: Sequence[str], inspect: Callable[[Path], Sequence[Any]], source: Path, unit: str
+) -> Iterator[Outcome]:
+    """Yield each file's outcome in turn. `inspect` is called on those that are new or have changed.
 
     Args:
         paths: The files.
@@ -35,17 +35,17 @@ def check_files(
         unit: What one file is called, such as "image".
     """
     memory = _Memory(cache_folder() / f"checked-{unit}s-{_CACHE_VERSION}" / f"{short_hash(os.fsencode(source))}.json")
-    stamps = {path: _stamp(path) for path in paths}
-    results: dict[Path, Outcome] = {p: found for p, s in stamps.items() if (found := memory.recall(p, s))}
-    fresh = [path for path in stamps if path not in results]
-    outcomes = _inspect_all(fresh, inspect)
+    fresh = [path for path in dict.fromkeys(paths) if not memory.is_current(path)]
+    outcomes, faults = _inspect_all(fresh, inspect), {}
     for path in progress(fresh, f"Checking {unit}s", len(fresh), unit):
-        results[path] = outcome = next(outcomes)
+        stamp, outcome = next(outcomes)
         if isinstance(outcome, list):
-            memory.remember(path, stamps[path], outcome)
+            memory.remember(path, stamp, outcome)
+        else:
+            faults[path] = outcome
     outcomes.close()
     memory.save()
-    return results
+    return (faults[path] if path in faults else memory.recall(path) for path in paths)
 
 
 def short_hash(data: bytes) -> str:
@@ -57,12 +57,15 @@ def hash_number(digest: str) -> int:
     return int(digest[:15], 16)
 
 
-def _inspect_all(paths: list[Path], inspect: Callable[[Path], Sequence[Any]]) -> Generator[Outcome, None, None]:
-    def outcome(path: Path) -> Outcome:
+def _inspect_all(
+    paths: list[str], inspect: Callable[[Path], Sequence[Any]]
+) -> Generator[tuple[str, Outcome], None, None]:
+    def outcome(path: str) -> tuple[str, Outcome]:
+        stamp = _stamp(path)  # first, so that a change during the reading shows next time
         try:
-            return list(inspect(path))
+            return stamp, list(inspect(Path(path)))
         except UnreadableFile as error:
-            return error.reason
+            return stamp, error.reason
 
     # The decoders and hashlib release the GIL, so threads use every core and need no spawning.
     remaining = iter(paths)
@@ -74,9 +77,9 @@ def _inspect_all(paths: list[Path], inspect: Callable[[Path], Sequence[Any]]) ->
         pool.shutdown(cancel_futures=True)
 
 
-def _stamp(path: Path) -> str:
+def _stamp(path: str) -> str:
     try:
-        status = path.stat()
+        status = os.stat(path)  # noqa: PTH116
     except OSError:
         return ""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
@@ -93,12 +96,14 @@ class _Memory:
         except (OSError, ValueError, TypeError):
             self._known = {}  # nothing is lost: the files are decoded again
 
-    def recall(self, path: Path, stamp: str) -> list[Any] | None:
-        entry = self._known.get(str(path))
-        return entry[1:] if entry and entry[0] == stamp else None
+    def is_current(self, path: str) -> bool:
+        return bool(entry := self._known.get(path, [])) and entry[0] == _stamp(path)
 
-    def remember(self, path: Path, stamp: str, facts: list[Any]) -> None:
-        self._known[str(path)], self._changed = [stamp, *facts], True
+    def recall(self, path: str) -> list[Any]:
+        return self._known[path][1:]
+
+    def remember(self, path: str, stamp: str, facts: list[Any]) -> None:
+        self._known[path], self._changed = [stamp, *facts], True
         if time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES:
             self.save()
 

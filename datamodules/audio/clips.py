@@ -27,10 +27,10 @@ class Clip:
 def readable_clips(named: Iterable[tuple[Path, str]], source: Path, findings: Findings) -> list[Clip]:
     """Return a clip for each (path, name) that decodes to its end, and report the rest as faults."""
     named = list(named)
-    results = check_files((path for path, _ in named), inspect_audio, source, "recording")
+    results = check_files([str(path) for path, _ in named], inspect_audio, source, "recording")
     clips = []
-    for path, name in named:
-        if isinstance(result := results[path], str):
+    for (path, name), result in zip(named, results, strict=True):
+        if isinstance(result, str):
             findings.fault(f"{name} {result}")
             continue
         info = AudioInfo(*result)

@@ -252,6 +252,7 @@ class Table:
         elif group is not None and not row[group]:
             problem = f"its group '{self.name(group)}' is empty"
         else:
-            return Sample(found[0], cell, (), split, self.where(row), None if group is None else folded(row[group]))
+            own_group = None if group is None else folded(row[group])
+            return Sample(str(found[0]), cell, (), split, self.where(row), own_group)
         self.findings.fault(f"{self.where(row)}: {problem}")
         return None

@@ -14,10 +14,9 @@ _CHECKED_SIZE = 256
 
 def readable(samples: list[Sample], source: Path, findings: Findings) -> list[Sample]:
     """Return the samples that decode, with their hashes filled in, and report the rest as faults."""
-    results = check_files((sample.path for sample in samples), _inspect, source, "image")
+    results = check_files([sample.file for sample in samples], _inspect, source, "image")
     good = []
-    for sample in samples:
-        result = results[sample.path]
+    for sample, result in zip(samples, results, strict=True):
         if isinstance(result, str):
             findings.fault(f"{sample} {result}")
         else:

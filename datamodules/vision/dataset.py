@@ -1,71 +1,24 @@
-"""Load and augment photos."""
+"""Load photos, and put them in batches."""
 
-import math
+import functools
 import os
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
-from torch.utils.data import Dataset, get_worker_info
-from torchvision.transforms.v2 import functional
+from torch.utils.data import Dataset, default_collate
 
 from datamodules.sampling import Draw
-from lit_tasks.errors import UserError, check_range
-from lit_tasks.vision.preprocessing import Box, Preprocessing, to_tensor
+from datamodules.vision.augmentation import Augmentation
+from datamodules.vision.pixels import PixelCache
+from lit_tasks.errors import UserError
+from lit_tasks.vision.preprocessing import Pixels, Preprocessing, to_tensor
 
-_WIDEST_ASPECT = 4 / 3
-
-
-@dataclass(frozen=True)
-class Augmentation:
-    """A checked copy of the data modules' arguments of the same names."""
-
-    flip: bool
-    vertical_flip: bool
-    min_crop_area: float
-    jitter: float
-    hue: float
-    patch_size: int | None
-
-    def __post_init__(self) -> None:
-        check_range("data.min_crop_area", self.min_crop_area, 0, 1, "(]")
-        check_range("data.jitter", self.jitter, 0, 1)
-        check_range("data.hue", self.hue, 0, 0.5)
-        check_range("data.patch_size", self.patch_size, 8)
-
-    def __call__(self, path: Path, geometry: Preprocessing, random: np.random.Generator) -> Image.Image:
-        area = random.uniform(self.min_crop_area, 1)
-        cropping = self.min_crop_area < 1
-        image = geometry.read(path, zoom=math.sqrt(_WIDEST_ASPECT / area) if cropping else 1)
-        image = geometry.render(image, _random_box(image, area, geometry, random) if cropping else geometry.box(image))
-        if self.flip and random.random() < 0.5:
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        if self.vertical_flip and random.random() < 0.5:
-            image = image.transpose(Image.Transpose.FLIP_TOP_BOTTOM)
-        if self.patch_size is not None:
-            left, top = random.integers(geometry.size - self.patch_size + 1, size=2).tolist()
-            image = image.crop((left, top, left + self.patch_size, top + self.patch_size))
-        colours = [(functional.adjust_brightness, 1, self.jitter), (functional.adjust_contrast, 1, self.jitter)]
-        colours.append((functional.adjust_hue, 0, self.hue))
-        for place in random.permutation(len(colours)):
-            adjust, neutral, reach = colours[place]
-            if reach:
-                image = adjust(image, random.uniform(neutral - reach, neutral + reach))
-        return image
-
-
-def _random_box(image: Image.Image, area: float, geometry: Preprocessing, random: np.random.Generator) -> Box:
-    """Pick a part with about the shape that evaluation sees: the photo's own, or a square."""
-    usual = 1 if geometry.resize == "crop" else image.width / image.height
-    aspect = usual * _WIDEST_ASPECT ** random.uniform(-1, 1)
-    pixels = area * image.width * image.height
-    width, height = min(math.sqrt(pixels * aspect), image.width), min(math.sqrt(pixels / aspect), image.height)
-    left, top = random.uniform(0, image.width - width), random.uniform(0, image.height - height)
-    return (left, top, min(left + width, image.width), min(top + height, image.height))
+_MOST_THREADS = 8
 
 
 class ImageDataset(Dataset[dict[str, Any]]):
@@ -73,11 +26,12 @@ class ImageDataset(Dataset[dict[str, Any]]):
 
     def __init__(
         self,
-        paths: list[Path],
+        paths: Iterable[str],
         targets: torch.Tensor | None,
         geometry: Preprocessing,
         augmentation: Augmentation | None = None,
         plain_epochs: int = 0,
+        cache_bytes: int = 0,
     ) -> None:
         """
         Args:
@@ -86,28 +40,62 @@ class ImageDataset(Dataset[dict[str, Any]]):
             geometry: The task's preprocessing.
             augmentation: What training adds to it.
             plain_epochs: How many epochs at the start go without, because a probe is cached from them.
+            cache_bytes: The room for decoded photos.
         """
         if augmentation is not None and (augmentation.patch_size or 0) > geometry.size:
             raise UserError(f"--data.patch_size is larger than the model's image size, {geometry.size}.")
-        self.paths, self.targets, self.geometry = paths, targets, geometry
+        self.targets, self.geometry = targets, geometry
         self.augmentation, self.plain_epochs = augmentation, plain_epochs
+        # In one piece: a forked worker gets its own copy of every Python object that it looks at.
+        names = [os.fsencode(path) for path in paths]
+        self._names, self._bounds = b"".join(names), np.cumsum([0, *map(len, names)])
+        self._zoom = augmentation.zoom if augmentation is not None and augmentation.crops else None
+        self._cache = PixelCache(len(names), cache_bytes) if cache_bytes else None
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return len(self._bounds) - 1
+
+    def _path(self, item: int) -> Path:
+        return Path(os.fsdecode(self._names[self._bounds[item] : self._bounds[item + 1]]))
+
+    def _decode(self, item: int) -> Pixels:
+        """Return the part of the work that is the same in every epoch."""
+        if self._zoom is None:
+            return self.geometry.pixels(self._path(item))
+        return self.geometry.whole(self._path(item), self._zoom)
+
+    def _decoded(self, item: int) -> Pixels:
+        return self._decode(item) if self._cache is None else self._cache.get(item, lambda: self._decode(item))
 
     def __getitem__(self, draw: Draw | int) -> dict[str, Any]:
         draw = draw if isinstance(draw, Draw) else Draw(draw)
-        path = self.paths[draw.item]
-        if self.augmentation is None or draw.epoch is None or draw.epoch < self.plain_epochs:
-            image = self.geometry(path)
+        if self.augmentation is not None and draw.epoch is not None and draw.epoch >= self.plain_epochs:
+            pixels = self.augmentation(self._decoded(draw.item), self.geometry, draw.random())
         else:
-            image = to_tensor(self.augmentation(path, self.geometry, draw.random()))
+            pixels = self._decoded(draw.item) if self._zoom is None else self.geometry.pixels(self._path(draw.item))
+        if self._zoom is None and self._cache is not None:
+            pixels = pixels.copy()  # they may still be the cache's own
         target = {} if self.targets is None else {"target": self.targets[draw.item]}
-        return {"image": image, "index": draw.item} | target
+        return {"image": to_tensor(pixels), "index": draw.item} | target
 
     def __getitems__(self, draws: list[Draw]) -> list[dict[str, Any]]:
-        if get_worker_info() is not None:
-            return [self[draw] for draw in draws]
-        # With no workers the cores are idle while a batch loads, and Pillow releases the GIL.
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-            return list(pool.map(self.__getitem__, draws))
+        def load(start: int) -> list[dict[str, Any]]:
+            return [self[draw] for draw in draws[start : start + share]]
+
+        # With no workers, training's cores are idle while a batch loads, and decoding and resizing release the GIL.
+        share = -(-len(draws) // min(torch.get_num_threads(), _MOST_THREADS))
+        others = _helpers(os.getpid()).map(load, range(share, len(draws), share))
+        return [*load(0), *chain.from_iterable(others)]
+
+
+@functools.cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """A new thread takes longer to get going than a batch to load, so they stay. A fork does not inherit them."""
+    return ThreadPoolExecutor(_MOST_THREADS - 1)
+
+
+def collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    """Leave the channels last in memory, where the decoder puts them and the network wants them."""
+    images = np.stack([sample["image"].numpy().transpose(1, 2, 0) for sample in samples])
+    others = default_collate([{key: value for key, value in sample.items() if key != "image"} for sample in samples])
+    return {"image": torch.from_numpy(images).permute(0, 3, 1, 2)} | others

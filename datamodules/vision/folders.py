@@ -84,10 +84,10 @@ def _classes_in(
     for entry in visible_entries(folder):
         path = folder / entry.name
         if entry.is_dir():
-            empty = True
+            empty, label = True, (readable_name(entry.name),)
             for image in files_under(path, is_image_name, others, frozenset({root.resolve(), folder.resolve()})):
                 empty = False
-                yield Sample(image, image.relative_to(root).as_posix(), (readable_name(entry.name),), split)
+                yield Sample(str(image), "/".join(image.parts[len(root.parts) :]), label, split)
             if empty:
                 findings.warn(f"the class folder {path.relative_to(root).as_posix()} has no images, and is ignored.")
         elif is_image_name(entry.name):

@@ -12,7 +12,8 @@ from datamodules.base import DataModule
 from datamodules.checking import hash_number
 from datamodules.tables.table import Table, TableFormat, is_table_name, read_table
 from datamodules.vision import check, folders
-from datamodules.vision.dataset import Augmentation, ImageDataset
+from datamodules.vision.augmentation import Augmentation
+from datamodules.vision.dataset import ImageDataset, collate
 from datamodules.vision.sample import Sample
 from datamodules.vision.splits import make_split
 from lit_tasks.errors import UserError, check_range
@@ -42,6 +43,7 @@ class ImageDataModule(DataModule):
 
     source_options = ("root", "table", "val_table", "test_table")
     stratified: ClassVar[bool]
+    collate = staticmethod(collate)
 
     def __init__(
         self,
@@ -59,6 +61,7 @@ class ImageDataModule(DataModule):
         jitter: float = 0.0,
         hue: float = 0.0,
         patch_size: int | None = None,
+        cache_megabytes: int = 512,
         demo: bool = False,
         batch_size: int = 16,
         num_workers: int | None = None,
@@ -79,6 +82,7 @@ class ImageDataModule(DataModule):
             jitter: Scale brightness and contrast by up to this share.
             hue: Shift the hue by up to this share of the colour circle; 0.5 makes colour meaningless.
             patch_size: Train on random squares of this side, cut from the resized photo.
+            cache_megabytes: Memory for each device that keeps decoded photos between epochs; 0 is off.
             demo: Use generated sample data if no data is given.
             batch_size: Images in a batch on each device.
             num_workers: Loader processes for each device; by default some on CUDA, and threads elsewhere.
@@ -86,6 +90,7 @@ class ImageDataModule(DataModule):
         """
         super().__init__(batch_size, num_workers, seed)
         check_range("data.val_fraction", val_fraction, 0, 1, "()")
+        check_range("data.cache_megabytes", cache_megabytes, 0, 2**20)
         options = self.hparams
         self._augmentation = Augmentation(
             options["flip"], vertical_flip, options["min_crop_area"], jitter, hue, patch_size
@@ -223,7 +228,7 @@ class ImageDataModule(DataModule):
                 if sample.label != first.label:
                     labels = " and ".join(", ".join(map(str, each.label)) for each in (first, sample))
                     self.findings.warn(f"{first} and {sample} are the same image with different labels: {labels}.")
-                elif sample is not first and sample.path == first.path and sample.split == first.split:
+                elif sample is not first and sample.file == first.file and sample.split == first.split:
                     self.findings.warn(f"{first} is listed again in {sample.line}, and counts twice.")
         return [sample for sample in samples if id(sample) not in leaked]
 
@@ -236,14 +241,14 @@ class ImageDataModule(DataModule):
         if source.is_dir():
             others: list[Path] = []
             paths = files_under(source, is_image_name, others)
-            samples = folders.limited((Sample(path, path.as_posix()) for path in paths), source)
+            samples = folders.limited((Sample(str(path), path.as_posix()) for path in paths), source)
             folders.note_other_files(others, source, self.findings)
         elif is_table_name(source.name):
             root = self.hparams["root"]
             table = read_table(source, root and Path(root), self._format, self.findings)
             samples = [sample for row in table.rows if (sample := table.sample(row))]
         else:
-            samples = [Sample(source, source.as_posix())]
+            samples = [Sample(str(source), source.as_posix())]
         samples = check.readable(samples, source.absolute(), self.findings)
         self.findings.settle(skip=True)
         if not samples:
@@ -262,14 +267,18 @@ class ImageDataModule(DataModule):
         if split in ("val", "test") and self.split_was_made and not self._fitting:
             self._keep_unseen(split)
         targets = None if split == "predict" else self._targets(split)
-        paths, geometry = (
-            [sample.path for sample in self.samples[split]],
-            task.preprocessing if task else Preprocessing(),
-        )
+        paths = (sample.file for sample in self.samples[split])
+        geometry = task.preprocessing if task else Preprocessing()
+        if task and (not self._fitting or task.fact("mode") == "probe"):
+            return ImageDataset(paths, targets, geometry)  # each photo is seen once, as it is
         if split != "train":
-            return ImageDataset(paths, targets, geometry)
-        augmentation = None if task and task.fact("mode") == "probe" else self._augmentation
-        return ImageDataset(paths, targets, geometry, augmentation, plain_epochs=bool(task and task.is_probe_epoch(0)))
+            return ImageDataset(paths, targets, geometry, cache_bytes=self._cache_bytes(split))
+        plain_epochs = bool(task and task.is_probe_epoch(0))
+        return ImageDataset(paths, targets, geometry, self._augmentation, plain_epochs, self._cache_bytes(split))
+
+    def _cache_bytes(self, split: str) -> int:
+        counts = {name: len(self.samples.get(name, ())) for name in ("train", "val")}
+        return self.hparams["cache_megabytes"] * 2**20 * counts.get(split, 0) // max(sum(counts.values()), 1)
 
     def _keep_unseen(self, split: str) -> None:
         """Of unsplit data, score what the task was not trained on; if that is unknown, the seeded split."""
@@ -299,7 +308,7 @@ class ImageDataModule(DataModule):
         group = self.hparams["group"]
         header = ["image", *self._label_columns(samples[0]), *([] if group is None else [str(group)]), "split"]
         rows = (
-            [str(s.path), *self._label_columns(s).values(), *([] if group is None else [s.group or ""]), str(s.split)]
+            [s.file, *self._label_columns(s).values(), *([] if group is None else [s.group or ""]), str(s.split)]
             for s in samples
         )
         write_text(path, csv_text([header, *rows]))

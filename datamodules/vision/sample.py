@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 
-@dataclass
+@dataclass(slots=True)
 class Sample:
     """
     Attributes:
-        path: The file.
+        file: Its path as text, which takes a third of the memory that `path` would.
         name: How messages and reports show it.
         label: Its class names, or its targets' values.
         split: "train", "val" or "test"; None until a split is made.
@@ -18,7 +18,7 @@ class Sample:
         look: A hash of its pixels, once it is checked.
     """
 
-    path: Path
+    file: str
     name: str
     label: tuple[str, ...] | tuple[float, ...] = ()
     split: str | None = None
@@ -26,6 +26,10 @@ class Sample:
     group: str | None = None
     digest: str = ""
     look: str = ""
+
+    @property
+    def path(self) -> Path:
+        return Path(self.file)
 
     def __str__(self) -> str:
         return f"{self.name} ({self.line})" if self.line else self.name

@@ -27,13 +27,14 @@ def find_sources(
     usable = [entry for entry in entries if entry.fault is None]
     for language in {entry.language for entry in usable if entry.text is not None}:
         require_language(language)
-    outcomes = check_files((entry.path for entry in usable), inspect_audio, source.absolute(), "recording")
+    files = [str(entry.path) for entry in usable]
+    outcomes = dict(zip(files, check_files(files, inspect_audio, source.absolute(), "recording"), strict=True))
     sources: dict[Path, Source] = {}
     for entry in entries:
         try:
             if entry.fault is not None or entry.path in sources:
                 raise UserError(entry.fault or "the recording is listed already")
-            _check_audio(entry, outcomes[entry.path], is_reference, findings)
+            _check_audio(entry, outcomes[str(entry.path)], is_reference, findings)
             sources[entry.path] = Source(entry.where, entry.path, _phonemes(entry, findings))
         except UserError as error:
             if alone:

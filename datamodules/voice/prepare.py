@@ -110,11 +110,11 @@ def _check(entries: list[Entry], source: Path) -> list[_Job]:
     usable = [entry for entry in entries if entry.fault is None]
     for language in {entry.language for entry in usable}:
         require_language(language)
-    outcomes = check_files((entry.path for entry in usable), inspect_audio, source.absolute(), "recording")
+    outcomes = check_files([str(entry.path) for entry in usable], inspect_audio, source.absolute(), "recording")
     findings, jobs = Findings(), []
     first_use: dict[Path, str] = {}
-    for entry in usable:
-        outcome, name = outcomes[entry.path], readable_name(entry.path.name)
+    for entry, outcome in zip(usable, outcomes, strict=True):
+        name = readable_name(entry.path.name)
         if isinstance(outcome, str):
             entry.fault = f"{name} {outcome}"
         elif fault := _audio_fault(info := AudioInfo(*outcome)):

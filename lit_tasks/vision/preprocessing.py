@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 
 from lit_tasks.media.images import read_image, upright_rgb
@@ -17,6 +18,8 @@ IMAGENET_STD = (0.229, 0.224, 0.225)
 PADDING = (128, 128, 128)
 
 Box = tuple[float, float, float, float]
+# RGB, as [height, width, 3].
+Pixels = NDArray[np.uint8]
 
 
 @dataclass(frozen=True)
@@ -30,16 +33,40 @@ class Preprocessing:
 
     def __call__(self, image: Image.Image | Path | str) -> torch.Tensor:
         """Return a file or a Pillow image as uint8 [3, size, size], exactly as validation sees it."""
-        image = upright_rgb(image) if isinstance(image, Image.Image) else self.read(Path(image))
-        return to_tensor(self.render(image, self.box(image)))
+        return to_tensor(self.pixels(image))
 
-    def read(self, path: Path, zoom: float = 1.0) -> Image.Image:
-        """Decode a file no larger than needed to show a part whose sides are 1/zoom of the photo's."""
+    def pixels(self, image: Image.Image | Path | str) -> Pixels:
+        image = upright_rgb(image) if isinstance(image, Image.Image) else self._read(Path(image))
+        box = self._box(image)
+        shape = self._shape(box[2] - box[0], box[3] - box[1])
+        if self.interpolation == "nearest":
+            return self._padded(_sampled(np.asarray(image), box, *shape))
+        return self._padded(np.array(image.resize(shape, Image.Resampling[self.interpolation.upper()], box)))
+
+    def whole(self, path: Path, zoom: float) -> Pixels:
+        """Decode a file no larger than needed to `fit` a part whose sides are 1/zoom of the photo's."""
+        image = self._read(path, zoom)
+        factor = min(image.size) // self._needed(zoom)  # only a JPEG comes smaller by itself
+        return np.asarray(image.reduce(factor) if factor > 1 and self.interpolation != "nearest" else image)
+
+    def fit(self, part: Pixels) -> Pixels:
+        """Resize all of a part, for training. torch's filters are Pillow's but for rounding, and far faster."""
+        width, height = self._shape(part.shape[1], part.shape[0])
+        if self.interpolation == "nearest":
+            return self._padded(_sampled(part, (0, 0, part.shape[1], part.shape[0]), width, height))
+        images = torch.from_numpy(part.copy())[None].permute(0, 3, 1, 2)
+        resized = torch.nn.functional.interpolate(images, (height, width), mode=self.interpolation, antialias=True)
+        return self._padded(resized.numpy()[0].transpose(1, 2, 0))
+
+    def _needed(self, zoom: float) -> int:
+        return math.ceil(self.size * zoom / self.crop_fraction)
+
+    def _read(self, path: Path, zoom: float = 1.0) -> Image.Image:
         if self.interpolation == "nearest":
             return read_image(path)  # averaged pixels are not the ones that a runtime would sample
-        return read_image(path, at_least=math.ceil(self.size * zoom / self.crop_fraction))
+        return read_image(path, at_least=self._needed(zoom))
 
-    def box(self, image: Image.Image) -> Box:
+    def _box(self, image: Image.Image) -> Box:
         """Return the part of the photo that evaluation looks at."""
         width, height = image.size
         if self.resize != "crop":
@@ -47,25 +74,28 @@ class Preprocessing:
         side = min(width, height) * self.crop_fraction
         return ((width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2)
 
-    def render(self, image: Image.Image, box: Box) -> Image.Image:
+    def _shape(self, width: float, height: float) -> tuple[int, int]:
         if self.resize != "pad":
-            return self._resample(image, box, self.size, self.size)
-        width, height = box[2] - box[0], box[3] - box[1]
+            return self.size, self.size
         scale = self.size / max(width, height)
-        fitted = self._resample(image, box, max(round(width * scale), 1), max(round(height * scale), 1))
-        canvas = Image.new("RGB", (self.size, self.size), PADDING)
-        canvas.paste(fitted, ((self.size - fitted.width) // 2, (self.size - fitted.height) // 2))
+        return max(round(width * scale), 1), max(round(height * scale), 1)
+
+    def _padded(self, pixels: Pixels) -> Pixels:
+        height, width = pixels.shape[:2]
+        if height == width == self.size:
+            return pixels
+        canvas = np.tile(np.array(PADDING, np.uint8), (self.size, self.size, 1))
+        top, left = (self.size - height) // 2, (self.size - width) // 2
+        canvas[top : top + height, left : left + width] = pixels
         return canvas
 
-    def _resample(self, image: Image.Image, box: Box, width: int, height: int) -> Image.Image:
-        if self.interpolation != "nearest":
-            return image.resize((width, height), Image.Resampling[self.interpolation.upper()], box)
-        # jetson-inference takes pixel int(x * scale) in float32; Pillow's nearest is half a step further on.
-        columns = np.arange(width, dtype=np.float32) * (np.float32(box[2] - box[0]) / np.float32(width)) + box[0]
-        rows = np.arange(height, dtype=np.float32) * (np.float32(box[3] - box[1]) / np.float32(height)) + box[1]
-        pixels = np.asarray(image).take(rows.astype(int), 0, mode="clip").take(columns.astype(int), 1, mode="clip")
-        return Image.fromarray(pixels)
+
+def _sampled(pixels: Pixels, box: Box, width: int, height: int) -> Pixels:
+    # jetson-inference takes pixel int(x * scale) in float32; Pillow's nearest is half a step further on.
+    columns = np.arange(width, dtype=np.float32) * (np.float32(box[2] - box[0]) / np.float32(width)) + box[0]
+    rows = np.arange(height, dtype=np.float32) * (np.float32(box[3] - box[1]) / np.float32(height)) + box[1]
+    return pixels[np.minimum(rows.astype(int), len(pixels) - 1)].take(columns.astype(int), 1, mode="clip")
 
 
-def to_tensor(image: Image.Image) -> torch.Tensor:
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1)
+def to_tensor(pixels: Pixels) -> torch.Tensor:
+    return torch.from_numpy(pixels.transpose(2, 0, 1))

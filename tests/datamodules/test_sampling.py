@@ -1,5 +1,3 @@
-from pathlib import Path
-
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -41,9 +39,7 @@ def test_a_position_yields_the_rest_of_its_own_epoch(epoch, batch):
 def samples_of(labels, groups=None):
     groups = groups or [None] * len(labels)
     pairs = enumerate(zip(labels, groups, strict=True))
-    return [
-        Sample(Path(str(n)), str(n), (label,), group=group, digest=str(n), look=str(n)) for n, (label, group) in pairs
-    ]
+    return [Sample(str(n), str(n), (label,), group=group, digest=str(n), look=str(n)) for n, (label, group) in pairs]
 
 
 @quick

@@ -64,8 +64,8 @@ def test_an_absurd_size_is_refused_before_decoding():
 
 def test_large_jpegs_are_decoded_no_larger_than_needed():
     Image.new("RGB", (4000, 3000)).save("large.jpg")
-    assert Preprocessing(224).read(Path("large.jpg")).size == (500, 375)
-    assert Preprocessing(224, interpolation="nearest").read(Path("large.jpg")).size == (4000, 3000)
+    assert Preprocessing(224).whole(Path("large.jpg"), 1).shape == (375, 500, 3)
+    assert Preprocessing(224, interpolation="nearest").whole(Path("large.jpg"), 1).shape == (3000, 4000, 3)
 
 
 def test_pad_keeps_the_shape_and_crop_keeps_the_centre():
