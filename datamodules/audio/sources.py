@@ -4,12 +4,11 @@ import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from unicodedata import normalize
 
 from datamodules.findings import Findings
 from lit_tasks.errors import UserError
 from lit_tasks.media.audio import is_audio_name
-from lit_tasks.media.files import files_under, readable_name
+from lit_tasks.media.files import files_under, readable_name, spellings
 from lit_tasks.runtime.text import read_text
 
 MAX_FILES = 5_000_000
@@ -59,9 +58,7 @@ def _listed(source: Path, findings: Findings) -> Iterable[Named]:
 
 
 def _existing(folder: Path, name: str) -> Path | None:
-    # Windows writes other separators, and macOS may split an accent from its letter.
-    portable = name.replace("\\", "/")
-    for spelling in dict.fromkeys([name, portable, *(normalize(form, portable) for form in ("NFC", "NFD"))]):
+    for spelling in spellings(name):
         try:
             if (path := folder / Path(spelling).expanduser()).is_file():
                 return path

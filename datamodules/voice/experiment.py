@@ -2,6 +2,8 @@
 
 import contextlib
 import hashlib
+import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +14,11 @@ import torch
 from torch import Tensor
 
 from datamodules.cache import cache_folder
+from datamodules.checking import Outcome, check_files
 from datamodules.findings import Findings
 from datamodules.voice.buckets import length_fault
 from datamodules.voice.layout import Layout
-from lit_tasks.errors import UserError, listed
+from lit_tasks.errors import UnreadableFile, UserError, listed
 from lit_tasks.media.audio import Recording
 from lit_tasks.media.files import visible_entries
 from lit_tasks.media.wav import to_pcm
@@ -27,13 +30,15 @@ from lit_tasks.voice.text.symbols import IDS
 from lit_tasks.voice.versions import STORED_HOP, STORED_RATE, Version
 
 _CACHE_VERSION = 1
+_DAYS_KEPT_UNUSED = 30
 _MOST_PHONEMES = 2000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Item:
     """
     Attributes:
+        speech: The file of its speech features.
         length: In frames of 20 ms.
         digest: Of the audio alone, so that copies of a clip are held out together.
         cached: The file of its tensors, named after the content of its audio and its speech features.
@@ -41,14 +46,20 @@ class Item:
 
     name: str
     audio: Path
+    speech: Path
     text: tuple[int, ...]
     length: int
     width: int
     digest: str
     cached: Path
+    version: Version
 
     def load(self) -> Clip:
-        return Clip(**safetensors.torch.load_file(self.cached), text=torch.tensor(self.text))
+        try:
+            tensors = safetensors.torch.load_file(self.cached)
+        except FileNotFoundError:  # the cache has been emptied or pruned during the run
+            _write(self.cached, tensors := _analysed(self.audio, self.speech, self.version))
+        return Clip(**tensors, text=torch.tensor(self.text))
 
     def pcm(self) -> Tensor:
         return torch.from_numpy(_read_pcm(self.audio))
@@ -58,27 +69,33 @@ def read_experiment(root: Path, version: Version, findings: Findings) -> list[It
     """Return the clips that can be trained on, by name, and report the rest."""
     layout = Layout(root)
     rows = _read_table(layout, findings)
-    items = []
-    for name, text in progress(sorted(rows.items()), "Checking clips", len(rows), "clip"):
+    present = []
+    for name in sorted(rows):
         audio, speech = layout.audio / name, layout.speech_of(name)
         if absent := [path for path in (audio, speech) if not path.is_file()]:
             # The original's preparation leaves these behind wherever it gave up on a clip.
             findings.warn(f"{name} is left out: it has no file in {absent[0].parent.name}.")
         elif fault := length_fault(audio.stat().st_size // (2 * STORED_HOP)):
             findings.warn(f"{name} is left out: it {fault}.")
-        elif isinstance(item := _examine(name, audio, speech, text, version), str):
+        else:
+            present.append((name, audio, speech))
+    digests = check_files([str(path) for _, *paths in present for path in paths], _digest, root.absolute(), "file")
+    items = []
+    for name, audio, speech in progress(present, "Analysing clips", len(present), "clip"):
+        if isinstance(item := _examine(name, audio, speech, rows[name], version, next(digests), next(digests)), str):
             findings.fault(f"{name}: {item}")
         else:
             items.append(item)
+    _prune_cache()
     if unlisted := [entry.name for entry in visible_entries(layout.audio) if entry.name not in rows]:
         findings.warn(f"{layout.table.name} has no usable line for {listed(unlisted, 5)}, so they are left out.")
     if layout.dropped.is_file() and len(lines := read_text(layout.dropped, "table", 1000).splitlines()) > 1:
         findings.note(f"Preparation dropped {len(lines) - 1} clip(s); {layout.dropped} says why.")
-    for item in (odd := [item for item in items if item.width != items[0].width]):
+    for item in (item for item in items if item.width != items[0].width):
         findings.fault(
             f"{item.name} has speech features of {item.width} channels, and {items[0].name} {items[0].width}"
         )
-    return [item for item in items if item not in odd]
+    return [item for item in items if item.width == items[0].width]
 
 
 def _read_table(layout: Layout, findings: Findings) -> dict[str, tuple[int, ...]]:
@@ -108,28 +125,60 @@ def _read_table(layout: Layout, findings: Findings) -> dict[str, tuple[int, ...]
     return rows
 
 
-def _examine(name: str, audio: Path, speech: Path, text: tuple[int, ...], version: Version) -> Item | str:
-    digest = _digest(audio)
-    cached = cache_folder() / f"voice-{_CACHE_VERSION}" / f"{version.name}-{digest}-{_digest(speech)}.safetensors"
-    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(cached, "pt") as file:
-        width, length = file.get_slice("speech").get_shape()
-        return Item(name, audio, text, length, width, digest, cached)
+def _examine(
+    name: str, audio: Path, speech: Path, text: tuple[int, ...], version: Version, *outcomes: Outcome
+) -> Item | str:
+    for path, outcome in zip((audio, speech), outcomes, strict=True):
+        if isinstance(outcome, str):
+            return f"{path} {outcome}"
+    digest, of_speech = (outcome[0] for outcome in outcomes)
+    cached = _cache() / f"{version.name}-{digest}-{of_speech}.safetensors"
     try:
-        pcm = _read_pcm(audio)
-        features = _read_speech(speech, len(pcm) // STORED_HOP)
-    except UserError as error:
-        return str(error)
-    tensors = {key: tensor.contiguous() for key, tensor in analyse(pcm, features, version).items()}
+        with safetensors.safe_open(cached, "np") as file:
+            width, length = file.get_slice("speech").get_shape()
+        with contextlib.suppress(OSError):
+            os.utime(cached)
+    except (OSError, safetensors.SafetensorError):
+        try:
+            tensors = _analysed(audio, speech, version)
+        except UserError as error:
+            return str(error)
+        _write(cached, tensors)
+        width, length = tensors["speech"].shape
+    return Item(name, audio, speech, text, length, width, digest, cached, version)
+
+
+def _analysed(audio: Path, speech: Path, version: Version) -> dict[str, Tensor]:
+    pcm = _read_pcm(audio)
+    features = _read_speech(speech, len(pcm) // STORED_HOP)
+    return {key: tensor.contiguous() for key, tensor in analyse(pcm, features, version).items()}
+
+
+def _cache() -> Path:
+    return cache_folder() / f"voice-{_CACHE_VERSION}"
+
+
+def _write(cached: Path, tensors: dict[str, Tensor]) -> None:
     try:
         write_bytes(cached, safetensors.torch.save(tensors))
     except UserError as error:
         raise UserError(f"{error} LIT_TASKS_CACHE names the folder for cached features.") from error
-    return Item(name, audio, text, len(pcm) // STORED_HOP, len(features), digest, cached)
 
 
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:24]
+def _prune_cache() -> None:
+    oldest = time.time() - _DAYS_KEPT_UNUSED * 24 * 3600
+    for path in _cache().glob("*.safetensors"):
+        with contextlib.suppress(OSError):
+            if path.stat().st_mtime < oldest:
+                path.unlink()
+
+
+def _digest(path: Path) -> list[str]:
+    try:
+        with path.open("rb") as file:
+            return [hashlib.file_digest(file, "sha256").hexdigest()[:24]]
+    except OSError as error:
+        raise UnreadableFile(path, f"cannot be read ({error.strerror})") from error
 
 
 def _read_pcm(path: Path) -> np.ndarray:

@@ -5,12 +5,12 @@ import functools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path, PureWindowsPath
 
 from lit_tasks.errors import UserError, listed
 from lit_tasks.media.audio import is_audio_name
-from lit_tasks.media.files import files_under, readable_name, visible_entries
+from lit_tasks.media.files import files_under, readable_name, spellings, visible_entries
 from lit_tasks.runtime.text import decode_unicode, read_limited, unix_lines
 from lit_tasks.voice.text import LANGUAGES, language_code
 
@@ -108,18 +108,21 @@ class Finder:
             entry.fault = entry.fault or self._locate(entry, row[0].strip(_AROUND_A_PATH), source.parent)
             yield entry
 
-    def _locate(self, entry: Entry, written: str, home: Path) -> str | None:
-        plain, windows = Path(written.replace("\\", "/")), PureWindowsPath(written)
-        parts = windows.parts[bool(windows.anchor) :]
+    def _places(self, written: str, home: Path) -> list[Path]:
+        plain, windows = Path(written), PureWindowsPath(written)
+        if not (parts := windows.parts[bool(windows.anchor) :]):
+            return []
         endings = [Path(*parts[start:]) for start in range(len(parts))]
         if self._audio_folder is not None:
-            places = [self._audio_folder / ending for ending in endings]
-        elif windows.anchor:
+            return [self._audio_folder / ending for ending in endings]
+        if windows.anchor:
             # A list from another machine: its folders may have come along, beside it.
-            places = [plain, *(home / ending for ending in endings)]
-        else:
-            places = [home / plain, home / "wavs" / plain, plain]
-        for place in places if parts else ():
+            return [plain, *(home / ending for ending in endings)]
+        return [home / plain, home / "wavs" / plain, plain]
+
+    def _locate(self, entry: Entry, written: str, home: Path) -> str | None:
+        # Each place is tried in every spelling before the next, which is a looser match.
+        for place in chain.from_iterable(zip(*(self._places(each, home) for each in spellings(written)), strict=False)):
             matches = self._names_in(place.parent).get(readable_name(place.name), [])
             if len(matches) > 1:
                 return f"{written} could be {listed(match.name for match in matches)}; add the extension"

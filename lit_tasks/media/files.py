@@ -16,6 +16,13 @@ def readable_name(name: str) -> str:
     return unicodedata.normalize("NFC", name.encode(errors="surrogateescape").decode(errors="backslashreplace"))
 
 
+def spellings(written: str) -> list[str]:
+    """Return the ways in which a path from a list may be spelled on this disk."""
+    # Windows writes other separators, and macOS may split an accent from its letter.
+    portable = written.replace("\\", "/")
+    return list(dict.fromkeys([written, portable, *(unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))]))
+
+
 def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
     with os.scandir(folder) as entries:
         visible = [e for e in entries if not e.name.startswith(".") and e.name.lower() not in _SYSTEM_CLUTTER]

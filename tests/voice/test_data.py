@@ -1,3 +1,4 @@
+import os
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from datamodules import VoiceDataModule
 from datamodules.voice import buckets
+from datamodules.voice.lists import Finder
 from lit_tasks import UserError
 from tests.helpers import write
 
@@ -96,3 +98,24 @@ def test_the_cache_follows_content_and_mends_itself(copied, monkeypatch):
     changed = ready(copied, val_fraction=0)
     (same_name,) = (each for each in changed.items["train"] if each.name == item.name)
     assert not torch.equal(same_name.load().mel, before)
+
+
+def test_a_second_start_reads_no_clip_and_unused_features_are_pruned(copied, monkeypatch):
+    monkeypatch.setenv("LIT_TASKS_CACHE", "cache")
+    item = ready(copied).items["train"][0]
+    stale, recent = (shutil.copy(item.cached, item.cached.with_stem(name)) for name in ("stale", "recent"))
+    for path in (stale, item.cached):
+        os.utime(path, (0, 0))
+    with monkeypatch.context() as patch:
+        patch.setattr("datamodules.voice.experiment._digest", lambda path: pytest.fail(f"{path} was read again"))
+        assert ready(copied).items["train"][0] == item
+    assert [path.exists() for path in (stale, recent, item.cached)] == [False, True, True]
+    before = item.load().mel.clone()
+    shutil.rmtree("cache")
+    assert torch.equal(item.load().mel, before)
+
+
+def test_a_list_finds_a_folder_whose_accent_is_split_off():
+    recording = write("cafe\u0301/a.wav", "")
+    (entry,) = Finder("en", None, None).entries(write("clips.list", "caf\u00e9\\a.wav|me|en|Hi.\n"))
+    assert entry.fault is None and entry.path.samefile(recording)
