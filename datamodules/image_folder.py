@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 
+from datamodules.findings import Findings
+from datamodules.split_names import SPLIT_NAMES
 from datamodules.tables.classes import read_classes, warn_of_similar_names
-from datamodules.tables.table import Table
+from datamodules.tables.table import Table, read_table
 from datamodules.vision import demo, folders
 from datamodules.vision.module import ImageDataModule
 from datamodules.vision.sample import Sample
@@ -73,8 +75,8 @@ class ImageFolderDataModule(ImageDataModule):
 
     @classmethod
     def outdated_by(cls, given: set[str], stored: dict[str, Any]) -> set[str]:
-        has_table = given & {"table", "val_table", "test_table"}
-        return super().outdated_by(given, stored) | ({"label"} if "root" in given and not has_table else set())
+        # With a table, a new root may say only where its images went. `_find` looks.
+        return super().outdated_by(given - {"root"} if stored.get("table") else given, stored)
 
     def _demo_sources(self) -> dict[str, Path]:
         return {"root": demo.shapes_folder()}
@@ -82,15 +84,31 @@ class ImageFolderDataModule(ImageDataModule):
     def _find(self, sources: dict[str, Path], splits: set[str]) -> list[Sample]:
         if not sources:
             raise UserError("Give the photos with --data.root FOLDER, or a label table with --data.table FILE.")
-        if sources.keys() != {"root"}:
+        if sources.keys() == {"root"}:
+            for option in ("label", "group", "image_column"):
+                if self.hparams[option] is not None:
+                    raise UserError(f"--data.{option} names a column, so it needs --data.table.")
+        elif {"root", "table"} <= sources.keys() and self._is_other_data(sources["root"], sources["table"]):
+            self.findings.note(f"{sources['root']} has no image of {sources['table']}, so its class folders are read.")
+        else:
             return super()._find(sources, splits)
-        for option in ("label", "group", "image_column"):
-            if self.hparams[option] is not None:
-                raise UserError(f"--data.{option} names a column, so it needs --data.table.")
         samples, split_folders = folders.class_folders(sources["root"], splits, self.findings)
         if self._classifier is not None and "train" in split_folders:
             self._classifier.name_classes(folders.class_names(split_folders["train"]))
         return samples
+
+    def _is_other_data(self, root: Path, table: Path) -> bool:
+        """To score a table's classifier, a root may be where the table's images went, or class folders of others."""
+        if self._fitting or self._classifier is None or not root.is_dir():
+            return False
+        tops = [root, *(path for path in root.iterdir() if path.name.lower() in SPLIT_NAMES and path.is_dir())]
+        if set(self._classifier.classes).isdisjoint(name for top in tops for name in folders.class_names(top)):
+            return False
+        try:
+            listing = read_table(table, root, self._format, Findings())
+        except UserError:
+            return True
+        return not any((sample := listing.sample(row)) and sample.path.is_relative_to(root) for row in listing.rows)
 
     def _samples_in(self, table: Table, first: bool) -> list[Sample]:
         options = self.hparams

@@ -186,3 +186,17 @@ def test_the_default_augmentation_keeps_size_and_colour(colours):
         assert (
             image.shape == (3, 224, 224) and (image.float().mean((1, 2)) - torch.tensor([40, 60, 200])).abs().max() < 5
         )
+
+
+def test_a_root_for_a_tables_classifier_is_its_images_or_other_class_folders(run, colours):
+    rows = [f"{number}.png,{path.parent.name}\n" for number, path in enumerate(sorted(colours.glob("train/*/*")))]
+    Path("photos").mkdir()
+    for number, path in enumerate(sorted(colours.glob("train/*/*"))):
+        shutil.copy(path, f"photos/{number}.png")
+    Path("labels.csv").write_text("image,kind\n" + "".join(rows), encoding="utf-8")
+    data = ["--data.table=labels.csv", "--data.root=photos", "--data.label=kind"]
+    run(*CLASSIFY, *data, "--trainer.max_epochs=1", "--trainer.default_root_dir=run")
+    Path("photos").rename("moved")
+    validate = ["validate", "--ckpt_path=run/checkpoints/best.ckpt", "--output=scores.json"]
+    assert "Scoring 3 of its 21" in run(*validate, "--data.root=moved").err
+    assert "its class folders are read" in run(*validate, "--data.root", colours).err
