@@ -76,11 +76,7 @@ def checked_times(
 
 
 def checked_memory(
-    placement: Integers,
-    activation: Values = 1.0,
-    activation_kept: Values | None = None,
-    workspace: Values = 0.0,
-    resident: Values = 0.0,
+    placement: Integers, activation: Values, activation_kept: Values | None, workspace: Values, resident: Values
 ) -> Memory:
     chunks, ranks = (len(placement),), (int(placement.max()) + 1,)
     held = amounts("activation", activation, chunks, "chunk")

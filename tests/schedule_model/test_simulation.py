@@ -21,6 +21,7 @@ from schedule_model import (
     search_schedule,
     simulate,
 )
+from schedule_model.times import checked_times
 
 LOOPED = ("interleaved-1f1b", "looped-bfs", "interleaved-zb")
 EQUAL = {"forward": 1, "backward_input": 1, "backward_weight": 1}
@@ -253,3 +254,7 @@ def test_pictures_hold_every_action_and_keep_a_name_as_text():
     events = json.loads(Path("a.trace.json").read_text(encoding="utf-8"))["traceEvents"]
     spans = {event["name"]: event["ts"] / 1000 for event in events if event["ph"] == "X"}
     assert [spans[label] for label in result.schedule.labels()] == result.start.tolist()
+
+
+def test_the_search_and_the_planner_take_the_defaults_that_simulate_shows():
+    assert checked_times.__kwdefaults__.items() <= (simulate.__kwdefaults__ | {"backward": None}).items()
