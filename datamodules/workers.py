@@ -1,5 +1,6 @@
 """How many loader processes there are, and how they take signals."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -17,6 +18,7 @@ def default_workers(on_cuda: bool, devices: int) -> int:
 
 def leave_signals_to_the_trainer(worker: int) -> None:
     """Terminals and schedulers signal every process, and the trainer needs its workers until it has saved."""
+    gc.freeze()  # or a collection would write to, and so copy, every object that a forked worker shares
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     parent = multiprocessing.parent_process()
     if sys.platform == "linux" and parent is not None:

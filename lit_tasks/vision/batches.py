@@ -1,15 +1,21 @@
 """What passes between an image data module and an image task."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import IO
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from lit_tasks.errors import UserError
 from lit_tasks.runtime.distributed import gather
 
 # Ours are dictionaries of "image", "target" and "index". Any other loader may yield (images, targets).
 Batch = Mapping[str, Tensor] | Sequence[Tensor] | Tensor
+_BLOCK_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -43,30 +49,122 @@ def unpack(batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
 
 
 class Collector:
-    """Keeps a vector and a target for each sample of a pass, and hands over the whole split."""
+    """Keeps a vector and a target for each sample of a pass, and hands over the whole split.
+
+    Whole blocks wait in a temporary file, so that memory does not grow with the split.
+    """
 
     def __init__(self) -> None:
-        self._parts: list[tuple[Tensor, Tensor, Tensor | None]] = []
-
-    def add(self, values: Tensor, targets: Tensor, index: Tensor | None) -> None:
-        self._parts.append((values.detach(), targets, index))
+        self._file: IO[bytes] | None = None
+        self.clear()
 
     def clear(self) -> None:
-        self._parts = []
+        if self._file is not None:
+            self._file.close()
+        self._file = None
+        self._recent: list[tuple[Tensor, Tensor]] = []
+        self._indices: list[Tensor] = []
+        self._starts: list[int] = []
+        self._count = self._recent_bytes = 0
+
+    def add(self, values: Tensor, targets: Tensor, index: Tensor | None) -> None:
+        # Copies, since each tensor from a loader's worker holds a file open.
+        targets = targets.clone()
+        if index is not None:
+            self._indices.append(index.clone())
+        self._count += len(values)
+        rows = max(_BLOCK_BYTES // (values[0].nbytes + targets[0].nbytes), 1)
+        for some_values, some_targets in zip(values.detach().split(rows), targets.split(rows), strict=True):
+            self._recent.append((some_values, some_targets))
+            self._recent_bytes += some_values.nbytes + some_targets.nbytes
+            if self._recent_bytes >= _BLOCK_BYTES:
+                self._spill()
+
+    def _joined(self) -> list[Tensor]:
+        return [torch.cat([part.cpu() for part in parts]) for parts in zip(*self._recent, strict=True)]
+
+    def _spill(self) -> None:
+        with _writing():
+            self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
+            start = self._file.seek(0, 2)
+            for tensor in self._joined():
+                np.save(self._file, tensor.numpy())
+            self._file.flush()
+        self._starts.append(start)
+        self._recent, self._recent_bytes = [], 0
+        self._indices = self._indices and [torch.cat([part.cpu() for part in self._indices])]
+
+    def _blocks(self) -> Iterator[list[Tensor]]:
+        for start in self._starts:
+            assert self._file is not None
+            self._file.seek(start)
+            yield [torch.from_numpy(np.load(self._file)) for _ in range(2)]
+        yield self._joined()
 
     def in_use(self) -> bool:
-        return any(gather(bool(self._parts)))
+        return any(gather(self._count > 0))
 
     def gathered(self) -> tuple[Tensor, Tensor, Tensor]:
         """Return every rank's values, targets and indices on the CPU, in the split's order and each sample once."""
-        own = [tuple(None if tensor is None else tensor.cpu() for tensor in part) for part in self._parts]
-        values, targets, indices = zip(*(part for rank in gather(own) for part in rank), strict=True)
-        count = sum(map(len, values))
-        index = torch.arange(count) if any(part is None for part in indices) else torch.cat(indices)
-        index, order = index.sort(stable=True)
+        counts, indices, spills = zip(
+            *gather((self._count, [part.cpu() for part in self._indices], len(self._starts))), strict=True
+        )
+        index = torch.cat(parts) if (parts := [part for rank in indices for part in rank]) else torch.empty(0)
         # Ranks get equally many training batches, so a few samples may have come twice.
-        first = torch.cat([torch.tensor([True]), index[1:] != index[:-1]])
-        return torch.cat(values)[order[first]], torch.cat(targets)[order[first]], index[first]
+        index, firsts = np.unique(index if len(index) == sum(counts) else np.arange(sum(counts)), return_index=True)
+        places = np.full(sum(counts), -1)
+        places[firsts] = np.arange(len(firsts))
+        waiting = np.split(places, np.cumsum(counts)[:-1])
+        tables: list[_Table] = []
+        own = self._blocks()
+        for _ in range(max(spills) + 1):
+            for rank, block in enumerate(gather(next(own, []))):
+                if block:
+                    tables = tables or [_Table(len(index), tensor) for tensor in block]
+                    rows, waiting[rank] = np.split(waiting[rank], [len(block[0])])
+                    for table, tensor in zip(tables, block, strict=True):
+                        table.put(rows[rows >= 0], tensor.numpy()[rows >= 0])
+        return tables[0].whole(), tables[1].whole(), torch.from_numpy(index)
 
     def state(self) -> list[Tensor]:
         return list(self.gathered()) if self.in_use() else []
+
+
+class _Table:
+    """Rows that are filled in any order. Many are mapped from a file, whose pages the system may take back."""
+
+    def __init__(self, count: int, like: Tensor) -> None:
+        self._shape, self._type = (count, *like.shape[1:]), like.numpy().dtype
+        self._file: IO[bytes] | None = None
+        if count * like[0].nbytes <= _BLOCK_BYTES:
+            self._rows = np.empty(self._shape, self._type)
+        else:
+            with _writing():
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def put(self, places: np.ndarray, rows: np.ndarray) -> None:
+        if self._file is None:
+            self._rows[places] = rows
+            return
+        with _writing():  # not through the map, where a full disk would kill the process
+            for place, row in zip(places.tolist(), rows, strict=True):
+                self._file.seek(place * row.nbytes)
+                self._file.write(row.tobytes())
+
+    def whole(self) -> Tensor:
+        if self._file is None:
+            return torch.from_numpy(self._rows)
+        with _writing(), self._file:
+            self._file.flush()
+            return torch.from_numpy(np.memmap(self._file, self._type, "r+", shape=self._shape))
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"A large split's features are kept in {tempfile.gettempdir()}, which cannot be written: "
+            f"{error.strerror or error}. TMPDIR names another folder."
+        ) from error

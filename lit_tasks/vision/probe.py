@@ -15,6 +15,8 @@ _PENALTIES = (30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)
 _PENALTY_FOR_TINY_SETS = 0.1
 _FOLDS = 4
 _MOST_ROWS_TO_CHOOSE_ON = 8000
+# The features may be mapped from a file, so nothing copies more of them at a time.
+BLOCK_ROWS = 8000
 # The strongest penalty whose held-out loss is within this factor of the best: near-duplicates across folds make
 # weak penalties look better than they are.
 _TOLERANCE = 1.02
@@ -30,17 +32,21 @@ def fit_probe(features: Tensor, targets: Tensor, strata: Tensor, loss: Loss) -> 
         loss: The loss of outputs against targets, as a mean over the images.
     """
     centre = features.mean(0)
-    scale = (features - centre).square().mean().sqrt().clamp(min=1e-12)
-    inputs = (features - centre) / scale
-    penalty = _choose_penalty(inputs, targets, strata, loss)
-    *_, (weight, bias) = _solutions(inputs, targets, loss, (penalty,), iterations=200)
+    squares = sum((part - centre).square().mean() * (len(part) / len(features)) for part in features.split(BLOCK_ROWS))
+    scale = torch.as_tensor(squares).sqrt().clamp(min=1e-12)
+
+    def standardised(rows: Tensor) -> Tensor:
+        return (rows - centre) / scale
+
+    stride = -(-len(features) // _MOST_ROWS_TO_CHOOSE_ON)
+    penalty = _choose_penalty(standardised(features[::stride]), targets[::stride], strata[::stride], loss)
+    *_, (weight, bias) = _solutions(features, targets, loss, (penalty,), 200, standardised)
     weight = weight / scale
     return weight, bias - weight @ centre
 
 
 def _choose_penalty(inputs: Tensor, targets: Tensor, strata: Tensor, loss: Loss) -> float:
-    stride = -(-len(inputs) // _MOST_ROWS_TO_CHOOSE_ON)
-    inputs, targets, folds = inputs[::stride], targets[::stride], _folds(strata[::stride].cpu()).to(inputs.device)
+    folds = _folds(strata.cpu()).to(inputs.device)
     held_out = torch.zeros(len(_PENALTIES))
     for fold in progress(range(_FOLDS), "Fitting the probe", _FOLDS, "fold"):
         out = folds == fold
@@ -62,7 +68,12 @@ def _folds(strata: Tensor) -> Tensor:
 
 
 def _solutions(
-    inputs: Tensor, targets: Tensor, loss: Loss, penalties: tuple[float, ...], iterations: int
+    inputs: Tensor,
+    targets: Tensor,
+    loss: Loss,
+    penalties: tuple[float, ...],
+    iterations: int,
+    prepared: Callable[[Tensor], Tensor] = lambda rows: rows,
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Solve for each penalty in turn, starting from the previous solution."""
     weight = inputs.new_zeros(targets.shape[1], inputs.shape[1], requires_grad=True)
@@ -72,9 +83,12 @@ def _solutions(
 
         def objective(penalty: float = penalty) -> Tensor:
             weight.grad = bias.grad = None
-            value = loss(inputs @ weight.T + bias, targets) + penalty / 2 * weight.square().sum()
-            value.backward()
-            return value.detach()
+            values = []
+            for rows, wanted in zip(inputs.split(BLOCK_ROWS), targets.split(BLOCK_ROWS), strict=True):
+                value = loss(prepared(rows) @ weight.T + bias, wanted) + penalty / 2 * weight.square().sum()
+                (value := value * (len(rows) / len(inputs))).backward()
+                values.append(value.detach())
+            return torch.stack(values).sum()
 
         solver.step(objective)
         yield weight.detach().clone(), bias.detach().clone()
