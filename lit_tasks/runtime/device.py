@@ -1,4 +1,4 @@
-"""The `--device` of the verbs that run without a Trainer."""
+"""The `--device` of the verbs that run without a Trainer, and the precision that suits a GPU."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,3 +15,11 @@ def trying_device(name: str | None) -> Iterator[torch.device]:
         yield torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except (RuntimeError, AssertionError) as error:
         raise UserError(f"--device {name} cannot be used: {first_line(error)[:200]}") from error
+
+
+def cuda_precision(task: object, forks: bool = False) -> str | None:
+    """Return the task's choice, with fp16 for bf16 on a GPU without it. A process that `forks` may not ask the GPU."""
+    wanted = getattr(task, "cuda_precision", None)
+    if wanted == "bf16-mixed" and (forks or not torch.cuda.is_bf16_supported(including_emulation=False)):
+        return "16-mixed"
+    return wanted

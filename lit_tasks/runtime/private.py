@@ -99,6 +99,11 @@ def synchronises_batch_norm(trainer: lightning.Trainer) -> bool:
     return getattr(trainer.strategy, "_layer_sync", None) is not None
 
 
+def unscale_before_stepping(optimizer: Any) -> None:
+    """Under mixed precision, Lightning would leave a fused optimizer's gradients scaled, and refuse to clip them."""
+    optimizer._step_supports_amp_scaling = False
+
+
 def settle_loop_state(checkpoint: dict[str, Any], trainer: lightning.Trainer, validated: bool) -> None:
     """Rewrite the saved loop counters so that a resumed run does exactly what was still to do.
 

@@ -24,7 +24,7 @@ def make_optimizer(
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": 0.01 if weight_decay is None else weight_decay},
         {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=0.0, betas=(momentum, 0.999))
+    return torch.optim.AdamW(groups, lr=0.0, betas=(momentum, 0.999), fused=True)
 
 
 def rate_factor(schedule: str, epoch: int, batch: int, batches: float, epochs: float) -> float:

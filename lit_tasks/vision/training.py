@@ -1,5 +1,6 @@
 """How the image tasks train and validate."""
 
+import contextlib
 import math
 from abc import abstractmethod
 from typing import Any
@@ -15,7 +16,7 @@ from lit_tasks.runtime.pipeline import stages_of
 from lit_tasks.runtime.task import Scores
 from lit_tasks.vision.batches import Batch, Collector, unpack
 from lit_tasks.vision.optimization import make_optimizer, rate_factor
-from lit_tasks.vision.probe import fit_probe
+from lit_tasks.vision.probe import BLOCK_ROWS, fit_probe
 from lit_tasks.vision.task import ImageTask
 
 _DEFAULT_EPOCHS = 10
@@ -31,6 +32,7 @@ class ImageTraining(ImageTask):
     after the last of them.
     """
 
+    cuda_precision = "bf16-mixed"
     _peak_rate: float
     _usual_timing: dict[str, Any]
 
@@ -105,7 +107,9 @@ class ImageTraining(ImageTask):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         options = self.options
         self._peak_rate = options.peak_rate(any(isinstance(layer, nn.BatchNorm2d) for layer in self.modules()))
-        return make_optimizer(options.optimizer, self.parameters(), options.momentum, options.weight_decay)
+        optimizer = make_optimizer(options.optimizer, self.parameters(), options.momentum, options.weight_decay)
+        private.unscale_before_stepping(optimizer)
+        return optimizer
 
     def on_train_start(self) -> None:
         super().on_train_start()
@@ -170,7 +174,7 @@ class ImageTraining(ImageTask):
 
     def _solve_probe(self) -> None:
         features, encoded, _ = (part.to(self.device) for part in self._features.gathered())
-        if not features.isfinite().all():
+        if not all(rows.isfinite().all() for rows in features.split(BLOCK_ROWS)):
             raise self._diverged("The backbone's features are not finite")
         head = self.network.head
         # Separate outputs share a mean, which must not weaken each of them against the penalty.
@@ -185,9 +189,10 @@ class ImageTraining(ImageTask):
                     agreed = self.trainer.strategy.broadcast(value.cpu())
                     if parameter.numel():  # in a pipeline, only the last rank has the head
                         parameter.copy_(agreed)
-                outputs = head(features)
                 self._tally.reset()
-                self.track({"loss": self._loss(outputs, encoded)} | self._figures(outputs, encoded), len(features))
+                for rows, wanted in zip(features.split(BLOCK_ROWS), encoded.split(BLOCK_ROWS), strict=True):
+                    outputs = head(rows)
+                    self.track({"loss": self._loss(outputs, wanted)} | self._figures(outputs, wanted), len(rows))
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self.is_probe_epoch(self.current_epoch):
@@ -226,7 +231,9 @@ class ImageTraining(ImageTask):
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         images, targets, index = self._unpack(batch)
         assert targets is not None
-        self._collect(self._outputs, self.network(images), targets, index)
+        # A run's scores are to be those that `predict` and the exports give, whatever precision trains it.
+        with torch.autocast(self.device.type, enabled=False) if self.fitting else contextlib.nullcontext():
+            self._collect(self._outputs, self.network(images), targets, index)
 
     def on_validation_epoch_end(self) -> None:
         outputs, targets, index = self._outputs.gathered()

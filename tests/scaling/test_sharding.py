@@ -19,7 +19,8 @@ from tests.scaling.workloads import final_weights, in_folder
 SHARDED = "--trainer.strategy=fsdp"
 VIT = ["--model.backbone=timm/test_vit", "--model.optimizer=sgd"]
 CASES = {
-    "batch norm": ("classify", ["--model.optimizer=sgd", "--trainer.gradient_clip_val=0.5"]),
+    # At 32 pixels the last batch norm sees two values, which magnifies rounding.
+    "batch norm": ("classify", ["--model.optimizer=sgd", "--trainer.gradient_clip_val=0.5", "--model.image_size=64"]),
     "refining": ("classify", [*VIT, "--model.mode=auto", "--trainer.accumulate_grad_batches=2"]),
     "adapters": ("regress", VIT),
     "voice": ("voice", ["--model.gradient_checkpointing=true", "--trainer.log_every_n_steps=1"]),

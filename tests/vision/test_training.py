@@ -5,6 +5,7 @@ import lightning
 import pytest
 import timm
 import torch
+from lightning.pytorch.plugins import MixedPrecision
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -13,6 +14,7 @@ from callbacks import RunCheckpoints
 from datamodules import ImageFolderDataModule, ImageTableDataModule
 from lit_tasks import UserError
 from lit_tasks.vision import scores
+from lit_tasks.vision.batches import Collector
 from lit_tasks.vision.optimization import rate_factor
 from lit_tasks.vision.probe import fit_probe
 from tests.helpers import (
@@ -297,3 +299,38 @@ def test_a_constant_target_is_refused(levels):
     write("same.csv", "image,level\n" + "".join(f"photos/{number}.png,7\n" for number in range(9)))
     with pytest.raises(UserError, match="nothing to learn"):
         fitted(regressor(), ImageTableDataModule("same.csv", root=levels.parent))
+
+
+@pytest.mark.parametrize("with_index", [True, False])
+def test_a_split_larger_than_a_block_comes_back_whole_and_in_order(monkeypatch, with_index):
+    monkeypatch.setattr("lit_tasks.vision.batches._BLOCK_BYTES", 200)
+    values, targets, collector = torch.randn(50, 7), torch.arange(50) % 3, Collector()
+    order = torch.cat([torch.randperm(50), torch.tensor([4, 9])]) if with_index else torch.arange(50)
+    for index in order.split([3, 30, 1, len(order) - 34]):
+        collector.add(values[index], targets[index], index if with_index else None)
+        collector.state()  # as a checkpoint would
+    torch.testing.assert_close(collector.gathered(), (values, targets, torch.arange(50)), atol=0, rtol=0)
+
+
+def test_the_probe_is_the_same_in_blocks(monkeypatch):
+    features = torch.randn(90, 6, generator=torch.Generator().manual_seed(0)).cumsum(0)
+    problem = (features[:, 1:], features[:, :1], torch.zeros(90, dtype=torch.long), functional.mse_loss)
+    whole = fit_probe(*problem)
+    monkeypatch.setattr("lit_tasks.vision.probe.BLOCK_ROWS", 40)
+    torch.testing.assert_close(fit_probe(*problem), whole, atol=1e-3, rtol=1e-3)
+
+
+def test_mixed_precision_clips_true_gradients_and_scores_in_full_precision(levels):
+    norms = []
+
+    class Watch(lightning.Callback):
+        def on_before_optimizer_step(self, trainer, task, optimizer):
+            norms.append(float(task.network.head.weight.grad.norm()))
+
+    options = {"callbacks": [Watch()], "gradient_clip_val": 1, "limit_train_batches": 1}
+    scaler = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64))
+    for precision in ({}, {"plugins": [scaler]}, {"precision": "bf16-mixed"}):
+        task = fitted(regressor(), data := ImageTableDataModule(levels), **options, **precision)
+    assert norms == pytest.approx([norms[0]] * 3, rel=0.2) and task.trainer.optimizers[0].defaults["fused"]
+    full = trainer().validate(task, data, verbose=False)[0]
+    assert task.history[0]["val/rmse"] == pytest.approx(full["val/rmse"], rel=1e-6)
