@@ -3,7 +3,6 @@
 import argparse
 import io
 import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -31,7 +30,7 @@ usage: lightning VERB [options]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
-    from lit_tasks.errors import UserError, suggestion
+    from lit_tasks.errors import UserError, plain_message, suggestion
 
     arguments = list(sys.argv[1:] if argv is None else argv)
     for stream in (sys.stdout, sys.stderr):
@@ -56,8 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (UserError, OSError) as error:
         if os.environ.get("LIT_TASKS_TRACEBACK"):
             raise
-        # An error from a loader's worker arrives wrapped in that worker's traceback.
-        print(f"error: {re.split('Unreadable[A-Z][a-z]+: ', str(error))[-1].strip()}", file=sys.stderr)
+        print(f"error: {plain_message(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -1,6 +1,7 @@
 """The error for whatever the user can mend, and helpers that word it."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,11 @@ class UnreadableFile(UserError):
 
 class StoppedOnRequest(SystemExit):
     """Every rank has agreed to end, and the run is saved."""
+
+
+def plain_message(error: BaseException) -> str:
+    """An error from a loader's worker, or from a forked rank, arrives wrapped in that process's traceback."""
+    return re.split(r"(?:Unreadable[A-Z][a-z]+|errors\.UserError): ", str(error))[-1].strip()
 
 
 def install_hint(package: str, extra: str) -> str:

@@ -36,7 +36,7 @@ def _variables(launcher, rank, ranks):
         return {"NODE_RANK": rank, "LOCAL_RANK": 0}
     assert launcher == "slurm"
     own = {"PROCID": rank, "NODEID": rank, "LOCALID": 0, "NTASKS": ranks, "NNODES": ranks, "NTASKS_PER_NODE": 1}
-    return {f"SLURM_{name}": value for name, value in (own | {"JOB_ID": 4242, "JOB_NAME": "fit"}).items()}
+    return {f"SLURM_{name}": value for name, value in (own | {"JOB_ID": 4242, "STEP_ID": 0, "JOB_NAME": "fit"}).items()}
 
 
 class Job:

@@ -129,7 +129,7 @@ def test_a_smoke_run_writes_nothing(run):
         (["--trainer.val_check_interval", "100"], "must be less than or equal to"),
         (["--trainer.accumulate_grad_batches", "0"], "must be at least 1"),
         (["--seed_everything", "-1"], "--seed_everything is -1"),
-        (["--ckpt_path", "last"], "The checkpoint last does not exist"),
+        (["--ckpt_path", "best"], "The checkpoint best does not exist"),
         (["--config_version", "2"], "Upgrade lit-tasks"),
     ],
 )

@@ -134,11 +134,11 @@ class TaskCLI(LightningCLI):
     def _prepare_run(self, settings: dict[str, Any]) -> list[lightning.Callback]:
         asked = settings["default_root_dir"]
         folder = run_folder.choose(asked, self._command, launch.leads())
-        if not asked:
-            self._cleanup.callback(_remove_if_empty, folder)
+        if not asked and launch.leads():
+            self._cleanup.callback(run_folder.discard_if_unclaimed, folder)
         settings["default_root_dir"] = str(folder)
         if settings["logger"] in (None, True):
-            settings["logger"] = TensorBoardLogger(folder, name="tensorboard", version="", default_hp_metric=False)
+            settings["logger"] = TensorBoardLogger(folder, name=run_folder.LOGS, version="", default_hp_metric=False)
         saving = [] if settings["enable_checkpointing"] is False else [self.config_init.checkpoints]
         if self._saves_lora():
             saving.append(self.config_init.lora)
@@ -215,8 +215,3 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error is not None:
         yield error
         error = error.__cause__
-
-
-def _remove_if_empty(folder: Path) -> None:
-    with contextlib.suppress(OSError):
-        folder.rmdir()

@@ -13,7 +13,7 @@ import lightning
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
-from lit_tasks.errors import UserError
+from lit_tasks.errors import UserError, plain_message
 
 # Lightning's advice that does not apply to our loaders and tasks, and its own use of deprecated torch names.
 _NOISE = "(?s).*(have many workers|smaller than the logging interval|`max_epochs` was not set|LeafSpec|Grad strides)"
@@ -67,8 +67,7 @@ def plain_endings(trainer: lightning.Trainer) -> Iterator[None]:
             raise error.__context__ from None
         raise
     except ProcessRaisedException as error:
-        _, found, message = str(error).rpartition("errors.UserError: ")
-        if not found:
+        if (message := plain_message(error)) == str(error).strip():
             raise
         raise UserError(message) from error
     except ProcessExitedException as error:

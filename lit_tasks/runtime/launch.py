@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from lightning.fabric.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
+    LSFEnvironment,
+    MPIEnvironment,
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
@@ -54,8 +56,6 @@ def follow_launcher(settings: dict[str, Any]) -> None:
 
 
 def _has_cluster() -> bool:
-    from lightning.fabric.plugins.environments import LSFEnvironment, MPIEnvironment
-
     return "MASTER_PORT" in os.environ or LSFEnvironment.detect() or MPIEnvironment.detect()
 
 

@@ -16,7 +16,7 @@ import lightning
 import torch
 import torch.distributed as dist
 
-from lit_tasks.errors import StoppedOnRequest, UserError, first_line
+from lit_tasks.errors import StoppedOnRequest, UserError, first_line, plain_message
 from lit_tasks.runtime import private
 
 _MESSAGE_BYTES = 1 << 14
@@ -58,7 +58,7 @@ class _Ring:
         self._children: list[subprocess.Popen[bytes]] = []
         self._news, self._heard = _ALL_WELL, threading.Event()
         self._sending, self._sent = threading.Lock(), False
-        self._speaks, self._told = trainer.local_rank == 0, False
+        self._speaks, self._telling = trainer.local_rank == 0, threading.Lock()
 
     def join(self) -> None:
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
@@ -78,13 +78,17 @@ class _Ring:
                 "The other ranks have stopped, and any checkpoint is intact."
             )
         if self._news:
+            self._tell(self._news)
             self._pass_on(self._news)
         self._heard.set()
         if self._news:
             time.sleep(_GRACE_SECONDS)
-            if self._speaks and not self._told:
-                print(f"error: {self._news}", file=sys.stderr, flush=True)
             os._exit(1)
+
+    def _tell(self, reason: str) -> None:
+        """One rank of each node gives the reason, before any exits: a launcher would then end it in mid-sentence."""
+        if self._speaks and self._telling.acquire(blocking=False):
+            print(f"\nerror: {reason}", file=sys.stderr, flush=True)
 
     def _pass_on(self, text: str) -> None:
         data = bytearray(text.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"))
@@ -103,28 +107,23 @@ class _Ring:
         self._pass_on(_ALL_WELL)
         self._wait_for_children()
         if self._news:
-            raise self._ending(UserError(self._news))
+            raise SystemExit(1)
 
     def fail(self, error: BaseException) -> None:
-        """Tell the others, and raise what this rank should end with, unless that is the error itself."""
+        """Tell the others. An error that has been explained ends this rank without a traceback."""
         if self._group is None:
             return
-        explained = isinstance(error, UserError | OSError)
         felt = isinstance(error, RuntimeError) and self._heard.wait(_NEWS_SECONDS) and self._news
-        if not felt:
-            what = str(error) if explained else f"{type(error).__name__}: {first_line(error)}"
-            interrupted = not isinstance(error, Exception)
-            self._pass_on(f"Rank {self._rank} " + ("was interrupted." if interrupted else f"stopped. {what}"))
-            self._heard.wait(_GRACE_SECONDS)
-        self._told = True
-        if felt:
-            raise self._ending(UserError(self._news)) from error
-        if explained:
-            raise self._ending(error)
-
-    def _ending(self, error: BaseException) -> BaseException:
-        """One rank of each node gives the reason."""
-        return error if self._speaks else SystemExit(1)
+        if explained := isinstance(error, UserError | OSError):
+            self._tell(plain_message(error))
+            self._pass_on(f"{plain_message(error)}\n(Reported by rank {self._rank}.)")
+        elif isinstance(error, Exception):
+            self._pass_on(f"Rank {self._rank} stopped. {type(error).__name__}: {first_line(error)}")
+        else:
+            self._pass_on(f"Rank {self._rank} was interrupted.")
+        self._heard.wait(_GRACE_SECONDS)
+        if (felt or explained) and not os.environ.get("LIT_TASKS_TRACEBACK"):
+            raise SystemExit(1) from error
 
     def _wait_for_children(self) -> None:
         for child in self._children:

@@ -1,6 +1,8 @@
 """Choose a run's folder, without ever taking another run's."""
 
+import contextlib
 import os
+import shutil
 import time
 from itertools import count
 from pathlib import Path
@@ -14,6 +16,7 @@ from lit_tasks.runtime.console import say
 from lit_tasks.runtime.task import Task
 from lit_tasks.runtime.weights import write_tensors
 
+LOGS = "tensorboard"
 _RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 
 
@@ -72,6 +75,13 @@ def claim(folder: Path, config: str, checkpoint: Path | None, task: Any) -> None
     if checkpoint is not None and isinstance(task, Task) and task.best is not None:
         _carry_best(checkpoint, folder, task.best["scores"])
     say(f"Run folder: {folder}")
+
+
+def discard_if_unclaimed(folder: Path) -> None:
+    """Remove a new folder whose run was refused. Lightning opens its log before the checks."""
+    with contextlib.suppress(OSError):
+        if {entry.name for entry in folder.iterdir()} <= {LOGS}:
+            shutil.rmtree(folder)
 
 
 def _new_folder(name: str) -> Path:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests import ranks
 from tests.manual import pages, stand_ins
 
 pytestmark = pytest.mark.slow
@@ -64,6 +65,8 @@ def test_a_pages_examples_run(page, stage, run):
             if 'default_root_dir="RUN"' in example:
                 shutil.rmtree("RUN", ignore_errors=True)  # another way to make the run, not a next step
             exec(example, {"__name__": "example"})
+        elif devices := value_of("--trainer.devices", example):
+            ranks.command(*shortened(example), ranks=int(devices))
         else:
             run(*shortened(example))
             assert Path(value_of("--output", example) or ".").exists(), example

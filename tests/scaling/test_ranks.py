@@ -129,7 +129,7 @@ def test_the_data_is_checked_once_on_a_node(colours):
 def test_faulty_data_is_named_once_and_stops_every_rank(commands):
     first, second = ranks.start(*commands("classify"), "--data.root=nowhere").wait()
     assert (first.status, second.status, second.err) == (1, 1, "")
-    assert "nowhere" in first.err and "Traceback" not in first.err
+    assert "nowhere" in first.err and "Traceback" not in first.err and not list(Path("runs").iterdir())
 
 
 def with_own_flags(common, own):
@@ -143,7 +143,7 @@ def test_nodes_that_disagree_are_stopped(two_ranks, colours, what):
     flag = own.get(what, f"--ckpt_path={unbroken.folder}/checkpoints/best.ckpt")
     fit = [*unbroken.fit, "--trainer.num_nodes=2"]
     for end in ranks.Job(with_own_flags, fit, [[], [flag]], launcher="nodes").wait():
-        assert end.value == 1 and f"Ranks 0 and 1 disagree about {what}" in end.err, end.err
+        assert end.status == 1 and f"Ranks 0 and 1 disagree about {what}" in end.err, end.err
 
 
 @pytest.mark.slow
