@@ -100,7 +100,7 @@ def _run(function, arguments, variables, rank, stem):
     os.environ.update(variables)
     multiprocessing.set_start_method("fork", force=True)
     # Lightning reads this from the environment when it is imported. Nodes started by hand all read 0.
-    rank_zero_only.rank = 0 if "NODE_RANK" in variables else rank
+    rank_zero_only.rank = 0 if "NODE_RANK" in variables else int(variables.get("LOCAL_RANK", 0)) or rank
     for number, suffix in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(stem.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), number)
     stem.with_suffix(".value").write_bytes(pickle.dumps(function(*arguments)))

@@ -134,8 +134,8 @@ class TaskCLI(LightningCLI):
     def _prepare_run(self, settings: dict[str, Any]) -> list[lightning.Callback]:
         asked = settings["default_root_dir"]
         folder = run_folder.choose(asked, self._command, launch.leads())
-        if not asked and launch.leads():
-            self._cleanup.callback(run_folder.discard_if_unclaimed, folder)
+        if launch.leads():
+            self._cleanup.enter_context(run_folder.occupying(folder, new=not asked or not folder.exists()))
         settings["default_root_dir"] = str(folder)
         if settings["logger"] in (None, True):
             settings["logger"] = TensorBoardLogger(folder, name=run_folder.LOGS, version="", default_hp_metric=False)

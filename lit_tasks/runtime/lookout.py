@@ -25,6 +25,8 @@ _GRACE_SECONDS = 15
 # A broken collective can be felt before the news of its cause has come round.
 _NEWS_SECONDS = 3
 _ALL_WELL = ""
+# How the ranks that Lightning starts know which process started them.
+_PARENT = "LIT_TASKS_FIRST_PROCESS"
 
 
 @contextlib.contextmanager
@@ -35,6 +37,10 @@ def watching(trainer: lightning.Trainer) -> Iterator[None]:
         return
     ring = _Ring(trainer)
     private.after_connecting(trainer, ring.join)
+    if "LOCAL_RANK" not in os.environ:
+        os.environ[_PARENT] = str(os.getpid())
+    elif _PARENT in os.environ and os.name == "posix":
+        threading.Thread(target=ring.follow_parent, args=[int(os.environ[_PARENT])], daemon=True).start()
     try:
         yield
     except StoppedOnRequest:
@@ -59,6 +65,14 @@ class _Ring:
         self._news, self._heard = _ALL_WELL, threading.Event()
         self._sending, self._sent = threading.Lock(), False
         self._speaks, self._telling = trainer.local_rank == 0, threading.Lock()
+
+    def follow_parent(self, parent: int) -> None:
+        """Until the ranks have connected, nothing else would tell this one that it waits in vain."""
+        while self._group is None:
+            if os.getppid() != parent:
+                print("error: The first rank ended before the ranks had connected.", file=sys.stderr, flush=True)
+                os._exit(1)
+            time.sleep(0.5)
 
     def join(self) -> None:
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
@@ -112,6 +126,8 @@ class _Ring:
     def fail(self, error: BaseException) -> None:
         """Tell the others. An error that has been explained ends this rank without a traceback."""
         if self._group is None:
+            for child in private.take_child_processes(self._trainer):
+                child.kill()
             return
         felt = isinstance(error, RuntimeError) and self._heard.wait(_NEWS_SECONDS) and self._news
         if explained := isinstance(error, UserError | OSError):

@@ -1,12 +1,15 @@
 """Choose a run's folder, without ever taking another run's."""
 
 import contextlib
+import errno
 import os
 import shutil
+import sys
 import time
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from lit_tasks.errors import UserError
 from lit_tasks.runtime.atomic import write_text
@@ -17,6 +20,7 @@ from lit_tasks.runtime.task import Task
 from lit_tasks.runtime.weights import write_tensors
 
 LOGS = "tensorboard"
+_LOCK = ".lock"
 _RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
 
 
@@ -77,11 +81,41 @@ def claim(folder: Path, config: str, checkpoint: Path | None, task: Any) -> None
     say(f"Run folder: {folder}")
 
 
-def discard_if_unclaimed(folder: Path) -> None:
-    """Remove a new folder whose run was refused. Lightning opens its log before the checks."""
-    with contextlib.suppress(OSError):
-        if {entry.name for entry in folder.iterdir()} <= {LOGS}:
-            shutil.rmtree(folder)
+@contextlib.contextmanager
+def occupying(folder: Path, new: bool) -> Iterator[None]:
+    """Keep other commands out of the folder. If it is `new` and the run is refused, it is removed again."""
+    lock = folder / _LOCK
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = lock.open("ab")
+    except OSError as error:
+        raise UserError(
+            f"Could not write in {folder}: {error.strerror}. Choose another --trainer.default_root_dir."
+        ) from error
+    with file:
+        if _is_held(file):
+            raise UserError(f"Another command is training in {folder}. Stop it, or choose another folder.")
+        try:
+            yield
+        finally:
+            file.close()
+            with contextlib.suppress(OSError):
+                lock.unlink()
+                # Lightning opens its log before the data is checked.
+                if new and {entry.name for entry in folder.iterdir()} <= {LOGS}:
+                    shutil.rmtree(folder)
+
+
+def _is_held(file: BinaryIO) -> bool:
+    """Take a lock that ends with this process, however it ends. Some file systems, and Windows, have none."""
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            return error.errno in (errno.EACCES, errno.EAGAIN)
+    return False
 
 
 def _new_folder(name: str) -> Path:

@@ -47,6 +47,13 @@ def test_a_signal_to_every_process_spares_the_workers_until_the_save(regress):
     assert process.returncode == 143 and "Stopped on request" in said and "Traceback" not in said, said
 
 
+def test_a_rank_does_not_wait_for_a_first_rank_that_has_gone(regress):
+    # As Lightning starts it, but by another process than the one named.
+    child = {"LOCAL_RANK": 1, "MASTER_PORT": ranks.free_port(), "LIT_TASKS_FIRST_PROCESS": os.getpid()}
+    (end,) = ranks.start(*regress.fit, "--trainer.devices=2", ranks=1, env=child).wait()
+    assert end.status == 1 and "The first rank ended before the ranks had connected" in end.err
+
+
 def test_the_command_forks_its_ranks_on_request(regress):
     fit = [*regress.fit, *in_folder("run"), "--trainer.devices=2", "--trainer.strategy=ddp_notebook"]
     (refused,) = ranks.start(*fit, "--data.table=nowhere.csv", ranks=1).wait()

@@ -37,6 +37,14 @@ def test_two_nodes_equal_two_ranks(unbroken, launcher, flags):
     assert metrics("run") == metrics(unbroken.folder)
 
 
+@pytest.mark.slow
+def test_validate_on_two_ranks(unbroken):
+    best = f"--ckpt_path={unbroken.folder}/checkpoints/best.ckpt"
+    first, second = ranks.command("validate", best, "--trainer.accelerator=cpu", "--output=metrics.json")
+    assert metrics(".") == pytest.approx({name: metrics(unbroken.folder)[name] for name in metrics(".")}, rel=1e-5)
+    assert "val/loss" in first.out and second.out == ""
+
+
 class VoiceWithFixedNoise(lit_tasks.VoiceLoRA):
     """Has no dropout, and gives a clip the same noise on whichever rank it falls."""
 

@@ -136,6 +136,18 @@ def test_a_requeued_job_names_what_it_cannot_go_on_from(run, two_ranks):
     assert "it will not be restarted" in run(*fit, status=1).err
 
 
+def test_a_job_cannot_join_one_that_is_still_running(run, commands):
+    fit = [*commands("regress"), *in_folder("run"), "--trainer.max_epochs=5000"]
+    job = ranks.start(*fit, ranks=1)
+    job.wait_until(Path("run/checkpoints/last.ckpt").exists)
+    try:
+        assert "Another command is training in run" in run(*fit, "--trainer.max_steps=1", status=1).err
+    finally:
+        job.kill()
+    job.wait()
+    run(*fit, "--trainer.max_steps=1")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_kills_never_leave_an_unreadable_checkpoint(commands, name, tmp_path):
