@@ -54,6 +54,14 @@ class Stage(PipelineStage):
             self.dw_builder = lambda: lambda: None
         return super().backward_one_chunk(*args, **kwargs)
 
+    def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        fresh = [weight for weight in self.submod.parameters() if weight.grad is None]
+        super().backward_weight_one_chunk(*args, **kwargs)
+        # The split keeps a first gradient as it comes: in any order in memory, which a fused optimizer misreads.
+        for weight in fresh:
+            if weight.grad is not None and not weight.grad.is_sparse:
+                weight.grad = torch.empty_like(weight).copy_(weight.grad)
+
 
 class _TimedStage(Stage):
     clock: Clock

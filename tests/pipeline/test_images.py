@@ -91,6 +91,14 @@ def test_each_mode_matches_one_process(colours, levels, pretrained):
             assert_alike(rank[name], alone)
 
 
+@pytest.mark.slow
+def test_replicas_share_out_the_photos(levels, pretrained):
+    make = partial(regressor, **pretrained | {"lr": 1e-3})
+    alone = fit(make, levels, None)
+    for rank in ranks.call(fit, make, levels, plan_for(make, "zb-h1", data_parallel=2), 4, ranks=4):
+        assert_alike(rank, alone)
+
+
 def resume_at_each(make, source, plan, options, steps, folder):
     saves = [(step, folder / f"{step}.ckpt") for step in steps]
     unbroken = fit(make, source, plan, 8, options, saves)

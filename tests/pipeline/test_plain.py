@@ -57,6 +57,21 @@ class Forked(Plain):
         return self.head(*values)
 
 
+class Fused(Plain):
+    """A fused optimizer reads a gradient in its weight's order in memory, which the split backward does not keep."""
+
+    class Head(nn.Linear):
+        def forward(self, values):
+            return torch.einsum("bi,oi->bo", values, self.weight) + self.bias
+
+    def __init__(self):
+        super().__init__()
+        self.head = self.Head(16, 3)
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.05, eps=1e-2, fused=True)
+
+
 class Thawed(Plain):
     def __init__(self):
         super().__init__(frozen=4)
@@ -86,6 +101,7 @@ CASES = {
     "a frozen rank": (partial(Plain, frozen=4), "zb-h1", {"partition": (3, 3)}, CLIPPED),
     "thawed on the way": (Thawed, "zb-h1", {"partition": (3, 3)}, CLIPPED),
     "two tensors": (Forked, "zb-v", {"partition": (2, 2, 1, 1)}, CLIPPED),
+    "a fused optimizer": (Fused, "zb-h1", {}, CLIPPED),
     "tied on one rank": (Tied, "zb-v", {}, CLIPPED),
     "split automatically": (Split, "zb-h1", {}, CLIPPED),
 }
