@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,9 @@ from lit_tasks.errors import UserError, check_range
 _SLOPE = 0.2
 # Kernel, stride and groups.
 _SCALE_LAYERS = ((15, 1, 1), (41, 2, 4), (41, 2, 16), (41, 4, 16), (41, 4, 16), (41, 1, 16), (5, 1, 1))
+
+# The steps that a grouped convolution computes together on a CPU.
+_BLOCK = 4
 
 Pair = tuple[int, int]
 
@@ -53,7 +56,37 @@ class _NormedConv2d(Normed):
         self.padding = (spacing * (kernel[0] // 2), kernel[1] // 2)
 
     def forward(self, image: Tensor) -> Tensor:
-        return F.conv2d(image, self.weight, self.bias, self.stride, self.padding, self.dilation)
+        return _convolve_turned(self, image)
+
+
+class _PlainConv2d(nn.Conv2d):
+    def forward(self, image: Tensor) -> Tensor:
+        return _convolve_turned(self, image)
+
+
+def _convolve_turned(layer: Any, image: Tensor) -> Tensor:
+    """The weights are [time, frequency], and the image the other way: on a CPU, tall kernels learn twice as fast."""
+    geometry = (pair[::-1] for pair in (layer.stride, layer.padding, layer.dilation))
+    return F.conv2d(image, layer.weight.mT, layer.bias, *geometry)
+
+
+class _GroupedConv1d(nn.Conv1d):
+    """Groups of a few channels leave a CPU's vector units idle, so there, blocks of steps become channels too."""
+
+    def forward(self, signal: Tensor) -> Tensor:
+        if signal.device.type != "cpu" or self.groups == 1:
+            return super().forward(signal)
+        (batch, _, length), kernel, stride = signal.shape, self.kernel_size[0], self.stride[0]
+        steps, span = -(-length // stride), _BLOCK * stride
+        taps = -(-(kernel - stride) // span) + 1
+        shifted = [F.pad(self.weight, (start, taps * span - kernel - start)) for start in range(0, span, stride)]
+        weight = torch.stack(shifted, 1).unflatten(3, (taps, span)).mT.reshape(_BLOCK * self.out_channels, -1, 1, taps)
+        blocks = -(-steps // _BLOCK) + taps - 1
+        padded = F.pad(signal, (kernel // 2, blocks * span - length - kernel // 2))
+        rows = padded.unflatten(2, (blocks, span)).transpose(1, 2).reshape(batch, 1, blocks, -1)
+        bias = cast(Tensor, self.bias).repeat_interleave(_BLOCK)
+        mixed = F.conv2d(rows.permute(0, 3, 1, 2), weight, bias, groups=self.groups)
+        return mixed.squeeze(2).unflatten(1, (-1, _BLOCK)).mT.flatten(2)[..., :steps].clone()
 
 
 class _Member(nn.Module):
@@ -74,7 +107,7 @@ class _StftMember(_Member):
 
     def __init__(self, size: int, width: int) -> None:
         halving = [_NormedConv2d(width, width, (3, 9), (1, 2), spacing) for spacing in (1, 2, 4)]
-        convs = [nn.Conv2d(2, width, (3, 9), padding=(1, 4)), *halving, _NormedConv2d(width, width, (3, 3))]
+        convs = [_PlainConv2d(2, width, (3, 9), padding=(1, 4)), *halving, _NormedConv2d(width, width, (3, 3))]
         super().__init__(convs, _NormedConv2d(width, 1, (3, 3)))
         window = torch.hann_window(size)
         self.register_buffer("window", window / window.norm(), persistent=False)
@@ -83,7 +116,9 @@ class _StftMember(_Member):
         size = len(self.window)
         spectrum = torch.fft.rfft(audio[:, 0].unfold(-1, size, size // 4) * self.window)
         # Real and imaginary parts lie side by side, which is the channels-last layout that convolves fastest.
-        return self.judge(torch.view_as_real(spectrum).permute(0, 3, 1, 2), logits_are_features=False)
+        image = torch.view_as_real(spectrum.mT.contiguous()).permute(0, 3, 1, 2)
+        logits, features = self.judge(image, logits_are_features=False)
+        return Verdict(logits.mT, [feature.mT for feature in features])
 
 
 class _PeriodMember(_Member):
@@ -100,7 +135,7 @@ class _PeriodMember(_Member):
 class _ScaleMember(_Member):
     def __init__(self, halvings: int, width: int) -> None:
         convs = [
-            nn.Conv1d(width if at else 1, width, kernel, stride, kernel // 2, groups=math.gcd(groups, width))
+            _GroupedConv1d(width if at else 1, width, kernel, stride, kernel // 2, groups=math.gcd(groups, width))
             for at, (kernel, stride, groups) in enumerate(_SCALE_LAYERS)
         ]
         super().__init__(convs, nn.Conv1d(width, 1, 3, padding=1))

@@ -1,4 +1,7 @@
-"""Run the encoder or the decoder on a signal that comes in pieces, with the result of running it whole."""
+"""Run the encoder or the decoder on a signal that comes in pieces, with the result of running it whole.
+
+Pieces are [batch, channels, time], and stored with each step's channels side by side, which convolves fastest.
+"""
 
 from collections.abc import Callable
 
@@ -14,6 +17,8 @@ from lit_tasks.errors import UserError
 Stage = Callable[[Tensor, bool], Tensor]
 # Longer input is worked through in pieces of about this many samples, which bounds the activations.
 _PIECE = 1 << 15
+# A convolution rearranges its weight at every call. From this size on, a plain matrix product takes less time.
+_LARGE_WEIGHT = 1 << 18
 
 
 class _ConvStage:
@@ -33,12 +38,13 @@ class _ConvStage:
         elif last and right:
             pending = _joined(pending, layer.pad(self._recent, 0, right)[..., -right:])
         elif not self._begun and (not layer.reflects or self._length > max(layer.left, layer.right + layer.stride - 1)):
-            pending, self._begun = layer.pad(pending, layer.left, 0), True
+            before = layer.pad(pending[..., : layer.left + 1], layer.left, 0)[..., : layer.left]
+            pending, self._begun = _joined(before, pending), True
         steps = max((pending.shape[-1] - layer.kernel) // layer.stride + 1, 0) if last or self._begun else 0
         self._pending = pending[..., steps * layer.stride :].clone()
         if not steps:
             return piece.new_zeros(len(piece), len(layer.bias), 0)
-        return F.conv1d(pending, self._weight, layer.bias, layer.stride)
+        return _convolved(pending, self._weight, layer.bias, layer.stride)
 
 
 class _UpStage:
@@ -53,7 +59,7 @@ class _UpStage:
             return piece.new_zeros(len(piece), len(layer.bias), 0)
         steps = F.pad(piece, (1, 0)) if before is None else _joined(before, piece)
         self._previous = steps[..., -1:].clone()
-        spread = F.conv_transpose1d(steps, self._weight, layer.bias, layer.ratio)
+        spread = _spread(steps, self._weight, layer.bias, layer.ratio)
         start, self._to_skip = layer.ratio + self._to_skip, 0
         return spread[..., start : steps.shape[-1] * layer.ratio + (layer.left if last else 0)]
 
@@ -100,7 +106,29 @@ def _stage(layer: nn.Module) -> Stage:
 
 
 def _joined(first: Tensor, second: Tensor) -> Tensor:
-    return torch.cat([first, second], -1) if first.numel() else second
+    return torch.cat([first.mT, second.mT], 1).mT if first.numel() else second
+
+
+def _convolved(signal: Tensor, weight: Tensor, bias: Tensor, stride: int) -> Tensor:
+    if weight.numel() < _LARGE_WEIGHT and weight.shape[2] > 1:
+        return F.conv2d(_as_image(signal), weight[:, :, None], bias, (1, stride)).squeeze(2)
+    windows = signal.unfold(2, weight.shape[2], stride).transpose(1, 2).flatten(2)
+    return F.linear(windows.contiguous(), weight.flatten(1), bias).mT
+
+
+def _spread(signal: Tensor, weight: Tensor, bias: Tensor, ratio: int) -> Tensor:
+    if weight.numel() < _LARGE_WEIGHT:
+        return F.conv_transpose2d(_as_image(signal), weight[:, :, None], bias, (1, ratio)).squeeze(2)
+    early, late = (signal.mT @ weight.flatten(1)).unflatten(2, (-1, 2 * ratio)).mT.chunk(2, 2)
+    spread = bias.repeat(len(signal), signal.shape[2] + 1, ratio, 1)
+    spread[:, :-1] += early
+    spread[:, 1:] += late
+    return spread.flatten(1, 2).mT
+
+
+def _as_image(signal: Tensor) -> Tensor:
+    """Add a height of 1, since only 2-D convolutions take the channels-last layout."""
+    return signal.mT.contiguous()[:, None].permute(0, 3, 1, 2)
 
 
 class Stream:
