@@ -22,6 +22,7 @@ def _orders(ranks: int, local: int, microbatches: int) -> list[list[str]]:
 def makespan(ranks: int, local: int, microbatches: int) -> float:
     orders, chunks = _orders(ranks, local, microbatches), range(ranks * local)
     chain = [f"{chunk}F" for chunk in chunks] + [f"{chunk}B" for chunk in chunks[::-1]]
+    places = {link: place for place, link in enumerate(chain)}
     home = {link: int(link[:-1]) % ranks for link in chain}
     matrix = [[COMM * (sender != receiver) for receiver in range(ranks)] for sender in range(ranks)]
     length = {
@@ -40,7 +41,7 @@ def makespan(ranks: int, local: int, microbatches: int) -> float:
         for rank, order in enumerate(orders):
             if done[rank] < len(order):
                 link, number = order[done[rank]].split(":")
-                place = chain.index(link)
+                place = places[link]
                 free = delivered(order[done[rank] - 1]) if done[rank] else 0.0
                 ready = delivered(f"{chain[place - 1]}:{number}") if place else 0.0
                 if free is not None and ready is not None:
