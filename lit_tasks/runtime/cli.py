@@ -24,6 +24,7 @@ from lit_tasks.runtime.atomic import write_text
 from lit_tasks.runtime.checkpoint import ENTRY, class_path, refuse_checkpoint_as_output
 from lit_tasks.runtime.command_line import CommandLine
 from lit_tasks.runtime.complaints import reword
+from lit_tasks.runtime.device import cuda_precision
 from lit_tasks.runtime.endings import plain_endings, quiet_lightning
 from lit_tasks.runtime.layering import arguments_for, open_checkpoint
 from lit_tasks.runtime.task import Task
@@ -116,7 +117,8 @@ class TaskCLI(LightningCLI):
             ours.append(TimeLimit(settings["max_time"]))
             settings["max_time"] = None
         if self._verb == "fit" and settings["precision"] is None and _uses_cuda(settings["accelerator"]):
-            settings["precision"] = getattr(self.model, "cuda_precision", None)
+            forks = str(settings["strategy"]).startswith(("ddp_fork", "ddp_notebook"))
+            settings["precision"] = cuda_precision(self.model, forks)
             if settings["precision"] == "16-mixed" and isinstance(settings["strategy"], ModelParallelStrategy):
                 settings["precision"] = "bf16-mixed"  # that strategy has no gradient scaler
         if self._verb == "fit" and not settings["fast_dev_run"]:
