@@ -193,7 +193,8 @@ class VoiceTask(Task):
     def _load_base(self) -> Base:
         if self.hparams["base"] is None:
             published = self.hparams["size"] == "full"
-            mend = f"GPT-SoVITS's pretrained_models/{self.version.base_file}" if published else "--model.mode all makes"
+            theirs = f"GPT-SoVITS's pretrained_models/{self.version.base_file}"
+            mend = theirs if published else "the checkpoint of a run with --model.mode all"
             raise UserError(f"LoRA needs --model.base, such as {mend}.")
         return load_base(self.hparams["base"], self.version, self.hparams["size"])
 
