@@ -19,7 +19,7 @@ _PAGE = """\
 <html lang="en"><meta charset="utf-8"><title>Pipeline timeline</title>
 <style>
 body {{ margin: 16px; font: 14px system-ui, sans-serif; color: #222; background: #fff }}
-#frame {{ overflow-x: auto }} svg {{ width: 100%; height: auto; max-width: none !important }}
+#frame {{ overflow-x: auto }} svg {{ width: 100%; min-width: 900px; height: auto; max-width: none !important }}
 </style>
 <label>Zoom <input type="range" min="0" max="5" step="0.1" value="0"
  oninput="document.querySelector('svg').style.width = 100 * 2 ** this.value + '%'"></label>
