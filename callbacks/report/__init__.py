@@ -78,7 +78,8 @@ class RunReport(lightning.Callback):
                 if task.hparams.get("base") == DEMO:
                     sections.append(page.paragraph(_NOISY_DEMO, "status"))
                 sections.append(listening.listening_section(comparisons))
-            sections.append(page.curves_section(task))
+            if len(task.history) > 1:
+                sections.append(page.curves_section(task))
             if isinstance(task, ImageTask):
                 sections += images.sections(task, getattr(data, "samples", {}).get("val"))
             if isinstance(task, CodecTask):

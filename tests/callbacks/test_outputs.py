@@ -39,7 +39,7 @@ def test_the_classification_report_shows_mistakes_and_keeps_names_as_text(run):
     run(*CLASSIFY, "--data.root", "data", *flags)
     page = Page("run")
     assert not {"script", "b", "link"} & page.tags and all(source.startswith("data:") for source in page.sources)
-    assert (page.count("svg"), page.count("jpeg")) == (2, 1)
+    assert (page.count("svg"), page.count("jpeg")) == (0, 1)  # one validation makes no curve
     assert {hostile, "Confusion matrix", "val/blue/mislabelled.png", "is blue", "0.8333"} <= set(page.text)
     assert "val/red/<b>.png is unreadable: the file is empty" in page.text
     assert "val/top5_accuracy" not in page.text  # always perfect with three classes
@@ -60,7 +60,7 @@ def test_many_classes_get_a_picture_in_place_of_the_table(run):
     for number in range(90):
         photo(Path(f"data/{number // 2}/{number}.png"), seed=number, size=(8, 8))
     run(*CLASSIFY, "--data.root", "data", "--trainer.max_epochs", 1, "--trainer.default_root_dir", "run")
-    assert Page("run").count("svg") == 3 and "val/top5_accuracy" in Page("run").text
+    assert Page("run").count("svg") == 1 and "val/top5_accuracy" in Page("run").text
 
 
 def test_predicting_on_every_format_reports_the_rest(run, classified):
