@@ -55,8 +55,7 @@ def _speech():
     for path in Path().glob("*.wav"):
         shutil.copy(path, "AUDIO")
     shutil.copy("00.wav", "speech.wav")
-    shutil.copytree(write_encoder(Path("MODELS/chinese-hubert-base")), "TencentGameMate/chinese-hubert-base")
-    _do("prepare", "clips.list", "--output=EXPERIMENT")
+    _do("prepare", "clips.list", "--output=EXPERIMENT", "--encoder", write_encoder(Path("MODELS/chinese-hubert-base")))
     base = "MODELS/gsv-v4-pretrained/s2Gv4.pth"
     for source, format, output in (("demo", "merged", base), (base, "gpt-sovits", "NAME_e2_s200_l32.pth")):
         voice = lit_tasks.VoiceLoRA("v4", source, size="tiny")

@@ -2,15 +2,19 @@
 
 import contextlib
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests import ranks
+from tests.helpers import write
 from tests.manual import pages, stand_ins
 
 pytestmark = pytest.mark.slow
 
+ON_CPU = "--trainer.accelerator=cpu"
 # What makes a recipe or a verb small enough. It comes after the documented flags, so those are parsed all the same.
 SMALLER = {
     "classify-jetson": ["--model.pretrained=false", "--model.backbone_weights=null", "--model.image_size=32"],
@@ -18,7 +22,7 @@ SMALLER = {
     "codec": stand_ins.FEW_CLIPS,
     "encodec-24k-240d": [*stand_ins.NARROW_CODEC, *stand_ins.FEW_CLIPS, "--model.bandwidths=null"],
     "voice-v4": ["--model.size=tiny", "--model.val_draws=1", "--model.sample_steps=2"],
-    "schedule profile": ["--ranks=1", "--threads=1", "--rounds=1"],
+    "schedule profile": ["--threads=1", "--rounds=1"],
     "schedule verify": ["--steps=1"],
 }
 
@@ -43,8 +47,30 @@ def shortened(words):
         steps = 4 if "--ckpt_path" in words else 2
         return [*words, *SMALLER.get(value_of("--config", words), ()), f"--trainer.max_steps={steps}"]
     if words[0] == "schedule" and "--profile" in words:
-        return [*words, "--devices=1", "--schedule=1f1b", "--micro_batch_size=16"]
+        return [*words, "--schedule=1f1b"]
     return [*words, *SMALLER.get(" ".join(words[:2]), ())]
+
+
+def run_command(words, run):
+    """Several ranks, however many the page asks for, are two forked ones."""
+    if words[:2] in (["schedule", "profile"], ["schedule", "verify"]):
+        ranks.command(*shortened(words))
+    elif value_of("--trainer.num_nodes", words):
+        ranks.command(*shortened(words), ON_CPU, "--trainer.devices=1", "--trainer.num_nodes=2", launcher="nodes")
+    elif value_of("--trainer.devices", words) not in (None, "1"):
+        ranks.command(*shortened(words), ON_CPU, "--trainer.devices=2")
+    else:
+        run(*shortened(words))
+
+
+def run_python(source):
+    if 'default_root_dir="RUN"' in source:
+        shutil.rmtree("RUN", ignore_errors=True)  # another way to make the run, not a next step
+    if "__main__" in source:
+        result = subprocess.run([sys.executable, write("script.py", source)], capture_output=True, encoding="utf-8")
+        assert result.returncode == 0, result.stderr
+    else:
+        exec(source, {"__name__": "example"})
 
 
 @pytest.fixture(scope="session")
@@ -62,11 +88,7 @@ def test_a_pages_examples_run(page, stage, run):
         Path("FINISHED").rename("RUN")  # the page is about a run that the reader has already
     for example in examples(page):
         if isinstance(example, str):
-            if 'default_root_dir="RUN"' in example:
-                shutil.rmtree("RUN", ignore_errors=True)  # another way to make the run, not a next step
-            exec(example, {"__name__": "example"})
-        elif devices := value_of("--trainer.devices", example):
-            ranks.command(*shortened(example), ranks=int(devices))
+            run_python(example)
         else:
-            run(*shortened(example))
+            run_command(example, run)
             assert Path(value_of("--output", example) or ".").exists(), example

@@ -47,6 +47,8 @@ def flags():
     for name, parts in interface.listed().items():
         if name.startswith("lightning "):
             known.update(part.split()[0] for part in parts)
+        elif name.endswith("Strategy"):
+            known.update(f"--trainer.strategy.{part}" for part in parts)
         elif match := re.fullmatch(r"(lit_tasks)\.[A-Z]\w+|datamodules\.\w+DataModule", name):
             known.update(f"--{'model' if match[1] else 'data'}.{part}" for part in parts)
     for script in REPOSITORY.glob("benchmarks/*.py"):
