@@ -25,7 +25,7 @@ class Counter(TorchDispatchMode):
             steps = args[0].numel() // args[0].shape[-1]
             self.flops += (4 if name.endswith("backward") else 2) * steps * (args[1].numel() + args[2].numel())
         elif name == "convolution_backward":
-            gradient, signal, weight, transposed, wanted = *args[:3], args[7], args[10]
+            gradient, signal, weight, transposed, wanted = (args[place] for place in (0, 1, 2, 7, 10))
             self.flops += 2 * (signal if transposed else gradient).numel() * weight[0].numel() * sum(wanted[:2])
         elif name == "addmm_":
             self.flops += 2 * result.numel() * args[1].shape[1]

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import Any
 
 import lightning
 import torch
@@ -60,7 +61,7 @@ class _Ring:
 
     def __init__(self, trainer: lightning.Trainer) -> None:
         self._trainer = trainer
-        self._group: dist.ProcessGroup | None = None
+        self._group: Any = None
         self._children: list[subprocess.Popen[bytes]] = []
         self._news, self._heard = _ALL_WELL, threading.Event()
         self._sending, self._sent = threading.Lock(), False

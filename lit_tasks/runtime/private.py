@@ -39,7 +39,7 @@ def cluster_environment(trainer: lightning.Trainer) -> Any:
 
 
 def set_root_dir(trainer: lightning.Trainer, folder: str) -> None:
-    trainer._default_root_dir = folder
+    trainer._default_root_dir = folder  # type: ignore[attr-defined]
 
 
 def forks_ranks(trainer: lightning.Trainer) -> bool:

@@ -109,9 +109,9 @@ class Collector:
         counts, indices, spills = zip(
             *gather((self._count, [part.cpu() for part in self._indices], len(self._starts))), strict=True
         )
-        index = torch.cat(parts) if (parts := [part for rank in indices for part in rank]) else torch.empty(0)
+        seen = torch.cat(parts) if (parts := [part for rank in indices for part in rank]) else torch.empty(0)
         # Ranks get equally many training batches, so a few samples may have come twice.
-        index, firsts = np.unique(index if len(index) == sum(counts) else np.arange(sum(counts)), return_index=True)
+        index, firsts = np.unique(seen if len(seen) == sum(counts) else np.arange(sum(counts)), return_index=True)
         places = np.full(sum(counts), -1)
         places[firsts] = np.arange(len(firsts))
         waiting = np.split(places, np.cumsum(counts)[:-1])

@@ -109,5 +109,6 @@ class PlainStep:
             )
         loss = self._stages.train_on(inputs, [target], lambda *pair: {"loss": self._loss(*pair)})["loss"]
         for name, args, kwargs in self._logs:
-            self._module.log(name, loss, *args, **kwargs | {"batch_size": len(target)})
+            kwargs["batch_size"] = len(target)
+            self._module.log(name, loss, *args, **kwargs)
         return loss.clone().requires_grad_()
