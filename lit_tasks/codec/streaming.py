@@ -15,8 +15,11 @@ from lit_tasks.errors import UserError
 
 # Takes a piece, which may be empty, and whether it is the last; returns the output that is now certain.
 Stage = Callable[[Tensor, bool], Tensor]
-# Longer input is worked through in pieces of about this many samples, which bounds the activations.
-_PIECE = 1 << 15
+# Longer input is worked through in pieces of about this many samples, which bounds the activations. The deep layers
+# have large weights to set up for each piece. The outer ones have large activations, which should stay in the cache.
+_PIECE = 1 << 18
+_OUTER_PIECE_ON_CPU = 1 << 15
+_LAYERS_A_RATIO = 3
 # A convolution rearranges its weight at every call. From this size on, a plain matrix product takes less time.
 _LARGE_WEIGHT = 1 << 18
 
@@ -88,14 +91,9 @@ class _RecurrentStage:
 
 def _stage(layer: nn.Module) -> Stage:
     if isinstance(layer, nn.Sequential):
-        stages = [_stage(part) for part in layer]
-
-        def chain(piece: Tensor, last: bool) -> Tensor:
-            for stage in stages:
-                piece = stage(piece, last)
-            return piece
-
-        return chain
+        return _chain(*map(_stage, layer))
+    if isinstance(layer, nn.ELU):
+        return _elu
     kinds: dict[type, Callable[..., Stage]] = {
         Conv: _ConvStage,
         Up: _UpStage,
@@ -103,6 +101,30 @@ def _stage(layer: nn.Module) -> Stage:
         Recurrent: _RecurrentStage,
     }
     return kinds[type(layer)](layer) if type(layer) in kinds else lambda piece, last: layer(piece)
+
+
+def _elu(piece: Tensor, last: bool) -> Tensor:
+    if piece.device.type != "cpu" or piece.dtype != torch.float32:
+        return F.elu(piece)
+    # These four passes take half the time of torch's one, whose expm1 is slow. They differ from it by 1e-7 at most.
+    return piece.clamp(max=0).exp_().sub_(1).clamp_(min=piece)
+
+
+def _chain(*stages: Stage) -> Stage:
+    def chain(piece: Tensor, last: bool) -> Tensor:
+        for stage in stages:
+            piece = stage(piece, last)
+        return piece
+
+    return chain
+
+
+def _in_pieces(stage: Stage, length: int) -> Stage:
+    def split(signal: Tensor, last: bool) -> Tensor:
+        *pieces, final = signal.split(length, -1)
+        return torch.cat([*(stage(piece, False).mT for piece in pieces), stage(final, last).mT], 1).mT
+
+    return split
 
 
 def _joined(first: Tensor, second: Tensor) -> Tensor:
@@ -161,7 +183,9 @@ class Stream:
 @torch.no_grad()
 def encoding_stream(generator: Generator, codebooks: int) -> Stream:
     generator.quantizer.require_started(codebooks)
-    encoder, device = _stage(generator.encoder), next(generator.parameters()).device
+    layers, device = list(map(_stage, generator.encoder)), next(generator.parameters()).device
+    outer = 1 + _LAYERS_A_RATIO * (len(generator.shape.ratios) - 1)
+    encoder = _chain(_in_pieces(_chain(*layers[:outer]), _outer_piece(device)), *layers[outer:])
 
     def check(audio: Tensor) -> Tensor:
         if not (isinstance(audio, Tensor) and audio.ndim == 3 and audio.shape[1] == 1 and audio.is_floating_point()):
@@ -173,12 +197,14 @@ def encoding_stream(generator: Generator, codebooks: int) -> Stream:
     def stage(audio: Tensor, last: bool) -> Tensor:
         return generator.quantizer.encode(encoder(audio, last), codebooks)
 
-    return Stream(stage, check, _piece_length(device))
+    return Stream(stage, check, _PIECE)
 
 
 @torch.no_grad()
 def decoding_stream(generator: Generator) -> Stream:
-    shape, decoder, device = generator.shape, _stage(generator.decoder), next(generator.parameters()).device
+    shape, layers, device = generator.shape, list(map(_stage, generator.decoder)), next(generator.parameters()).device
+    deep, steps = 2 + _LAYERS_A_RATIO, -(-_outer_piece(device) * shape.ratios[0] // shape.hop)
+    decoder = _chain(*layers[:deep], _in_pieces(_chain(*layers[deep:]), steps))
 
     def check(codes: Tensor) -> Tensor:
         whole = isinstance(codes, Tensor) and not codes.is_floating_point()
@@ -196,11 +222,11 @@ def decoding_stream(generator: Generator) -> Stream:
     def stage(codes: Tensor, last: bool) -> Tensor:
         return decoder(generator.quantizer.decode(codes), last).float()
 
-    return Stream(stage, check, -(-_piece_length(device) // shape.hop))
+    return Stream(stage, check, -(-_PIECE // shape.hop))
 
 
-def _piece_length(device: torch.device) -> int:
-    return _PIECE if device.type == "cpu" else 16 * _PIECE
+def _outer_piece(device: torch.device) -> int:
+    return _OUTER_PIECE_ON_CPU if device.type == "cpu" else _PIECE
 
 
 def _described(value: object) -> str:

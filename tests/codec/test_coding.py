@@ -44,7 +44,7 @@ def test_any_chunks_give_the_result_of_the_whole(codec, sizes):
 
 
 def test_long_audio_is_worked_through_in_pieces_with_the_same_result():
-    codec, audio = started(), torch.randn(1, 1, 70_001) / 4
+    codec, audio = started(), torch.randn(1, 1, 300_001) / 4
     with torch.no_grad():
         whole = codec.generator(audio, 3)[0]
     # A near tie between two entries may fall either way.
