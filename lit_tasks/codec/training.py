@@ -15,6 +15,7 @@ from lit_tasks.codec.scores import require_pesq
 from lit_tasks.codec.task import CodecTask
 from lit_tasks.codec.validation import Validation
 from lit_tasks.errors import UserError
+from lit_tasks.runtime.allocator import keep_freed_memory, release_freed_memory
 from lit_tasks.runtime.checkpoint import own_entry
 from lit_tasks.runtime.console import progress, say
 from lit_tasks.runtime.distributed import copy_from_first_rank, rank_of_ranks
@@ -76,11 +77,17 @@ class Codec(CodecTask):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        if self.device.type == "cpu":
+            keep_freed_memory()
         self.train().zero_grad()
         quantizer = self.generator.quantizer
         quantizer.forget_passes()
         if self.global_step == 0 or quantizer.started() < len(quantizer.codebooks):
             self._start_codebooks()
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        release_freed_memory()
 
     @torch.no_grad()
     def _start_codebooks(self) -> None:

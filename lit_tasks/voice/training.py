@@ -13,6 +13,7 @@ from lit_tasks.errors import UserError
 from lit_tasks.media.audio import fitted, length_at
 from lit_tasks.media.listening import LISTEN, comparison
 from lit_tasks.runtime import private
+from lit_tasks.runtime.allocator import keep_freed_memory, release_freed_memory
 from lit_tasks.runtime.checkpoint import own_entry
 from lit_tasks.runtime.distributed import gather
 from lit_tasks.runtime.shards import whole
@@ -75,7 +76,13 @@ class VoiceLoRA(VoiceTask):
 
     def on_train_start(self) -> None:
         super().on_train_start()
+        if self.device.type == "cpu":
+            keep_freed_memory()
         self.train()  # a task that was loaded is in eval mode, and Lightning leaves it so
+
+    def on_train_end(self) -> None:
+        super().on_train_end()
+        release_freed_memory()
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         super().on_train_batch_start(batch, batch_idx)
