@@ -1,8 +1,12 @@
 """Small parts that several networks use."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from lit_tasks.voice.networks.products import linear
 
 
 def frame_mask(lengths: Tensor, frames: int) -> Tensor:
@@ -47,7 +51,12 @@ class NormedConv(nn.Module):
         self.weight_v = plain.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.conv1d(x, normed_weight(self.weight_g, self.weight_v), self.bias, padding=self.weight_v.shape[2] // 2)
+        weight, kernel = normed_weight(self.weight_g, self.weight_v), self.weight_v.shape[2]
+        if x.device.type != "cpu":
+            return F.conv1d(x, weight, self.bias, padding=kernel // 2)
+        # With so many channels, one matrix product is nearly twice as fast as a CPU's convolution.
+        windows = F.pad(x.mT, (0, 0, kernel // 2, kernel // 2)).unfold(1, kernel, 1).flatten(2)
+        return linear(windows.contiguous(), weight.flatten(1), self.bias).mT
 
 
 class Dropout(nn.Module):
@@ -60,5 +69,19 @@ class Dropout(nn.Module):
             return F.dropout(x, self.rate, self.training)
         # Drawing is the slow part, so one 64-bit number decides four values.
         words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
-        dropped = words.view(torch.int16)[: x.numel()].view(x.shape) < round((self.rate - 0.5) * 2**16)
-        return x.masked_fill(dropped, 0).mul_(1 / (1 - self.rate))
+        kept = words.view(torch.int16)[: x.numel()].view(x.shape).ge_(round((self.rate - 0.5) * 2**16))
+        return _Masked.apply(x, kept.to(torch.uint8), 1 / (1 - self.rate))
+
+
+class _Masked(torch.autograd.Function):
+    """x * kept * scale, with one new tensor each way where autograd would make three."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, kept: Tensor, scale: float) -> Tensor:
+        context.save_for_backward(kept)
+        context.scale = scale
+        return torch.empty_like(x).copy_(kept).mul_(x).mul_(scale)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return torch.empty_like(gradient).copy_(context.saved_tensors[0]).mul_(gradient).mul_(context.scale), None, None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from lit_tasks.voice.networks.layers import Dropout, conv, frame_mask, join_heads, nested, split_heads
+from lit_tasks.voice.networks.products import Linear
 from lit_tasks.voice.versions import MEL_BANDS, Size
 
 # How far the two position convolutions carry a frame.
@@ -119,8 +121,8 @@ class Block(nn.Module):
         super().__init__()
         self.attn_norm = nested("linear", nn.Linear(width, 6 * width))
         self.attn = _Attention(width, heads)
-        widen = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU("tanh"))
-        self.ff = nested("ff", nn.Sequential(widen, Dropout(), nn.Linear(2 * width, width)))
+        widen = nn.Sequential(Linear(width, 2 * width), nn.GELU("tanh"))
+        self.ff = nested("ff", nn.Sequential(widen, Dropout(), Linear(2 * width, width)))
 
     def forward(self, x: Tensor, modulation: Tensor, turns: Tensor, mask: Tensor | None) -> Tensor:
         shift, scale, gate, ff_shift, ff_scale, ff_gate = modulation.chunk(6, 2)
@@ -132,15 +134,27 @@ class _Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.to_q, self.to_k, self.to_v = (nn.Linear(width, width) for _ in range(3))
-        self.to_out = nn.Sequential(nn.Linear(width, width), Dropout())
+        self.to_q, self.to_k, self.to_v = (Linear(width, width) for _ in range(3))
+        self.to_out = nn.Sequential(Linear(width, width), Dropout())
 
     def forward(self, x: Tensor, turns: Tensor, mask: Tensor | None) -> Tensor:
-        projected = (_turned(self.to_q(x), turns), _turned(self.to_k(x), turns), self.to_v(x))
-        queries, keys, values = (split_heads(each, self.heads) for each in projected)
+        queries, keys, values = (_projected(layer, x) for layer in (self.to_q, self.to_k, self.to_v))
+        turned = (_turned(queries, turns), _turned(keys, turns), values)
+        queries, keys, values = (split_heads(each, self.heads) for each in turned)
         mixed = F.scaled_dot_product_attention(queries, keys, values, None if mask is None else mask[:, None])
-        output = self.to_out(join_heads(mixed))
+        projection, dropout = self.to_out
+        output = dropout(_projected(projection, join_heads(mixed)))
         return output if mask is None else output * mask.mT
+
+
+def _projected(layer: Any, x: Tensor) -> Tensor:
+    """Apply a linear layer. If peft has adapted it, add the adapter's part in place, which spares three tensors."""
+    if isinstance(layer, nn.Linear) or layer.merged or layer.disable_adapters:
+        return layer(x)
+    rows = x.flatten(0, 1)
+    output, narrow = layer.base_layer(rows), layer.lora_A["default"](rows)
+    widen = layer.lora_B["default"].weight.to(output.dtype)
+    return output.addmm_(narrow, widen.T, alpha=layer.scaling["default"]).unflatten(0, x.shape[:2])
 
 
 class _Rotary(nn.Module):
@@ -192,9 +206,9 @@ class _ConvNeXtBlock(nn.Module):
         super().__init__()
         self.dwconv = conv(width, width, 7, groups=width)
         self.norm = nn.LayerNorm(width, eps=1e-6)
-        self.pwconv1 = nn.Linear(width, 2 * width)
+        self.pwconv1 = Linear(width, 2 * width)
         self.grn = _ResponseNorm(2 * width)
-        self.pwconv2 = nn.Linear(2 * width, width)
+        self.pwconv2 = Linear(2 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.pwconv2(self.grn(F.gelu(self.pwconv1(self.norm(self.dwconv(x.mT).mT)))))

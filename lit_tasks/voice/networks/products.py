@@ -1,0 +1,58 @@
+"""Large matrix products on AMD's processors, where oneDNN is a quarter faster than the MKL that torch would call."""
+
+import functools
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+_LARGE_WEIGHT = 1 << 18
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, but for rounding."""
+    plain_floats = x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if plain_floats and weight.numel() >= _LARGE_WEIGHT and _is_amd():
+        return _Product.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+@functools.cache
+def _is_amd() -> bool:
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch do not say
+    return str(capabilities.get("cpu_name")).startswith("AMD") and torch.backends.mkldnn.is_available()
+
+
+class _Product(torch.autograd.Function):
+    """oneDNN is reached through a 1 x 1 convolution. Unlike that, this does not keep a frozen layer's input."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.save_for_backward(x if weight.requires_grad else None, weight)
+        # Detached, since autograd lets no one add in place to a view that was made here.
+        return _as_rows(F.conv2d(_as_image(x), weight[..., None, None], bias), x).detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = context.saved_tensors
+        of_x, of_weight, of_bias = context.needs_input_grad
+        rows = gradient.flatten(0, -2)
+        return (
+            _as_rows(F.conv_transpose2d(_as_image(rows), weight[..., None, None]), gradient) if of_x else None,
+            rows.T @ x.flatten(0, -2) if of_weight else None,
+            rows.sum(0) if of_bias else None,
+        )
+
+
+def _as_image(x: Tensor) -> Tensor:
+    return x.contiguous().view(1, -1, 1, x.shape[-1]).permute(0, 3, 1, 2)
+
+
+def _as_rows(image: Tensor, like: Tensor) -> Tensor:
+    return image.permute(0, 2, 3, 1).reshape(*like.shape[:-1], -1)
