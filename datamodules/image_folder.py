@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -170,7 +171,9 @@ class ImageFolderDataModule(ImageDataModule):
 
     def _targets(self, split: str) -> torch.Tensor:
         classes = self._classifier.classes if self._classifier else self.classes or _names(self.samples[split])
-        samples = self.samples[split] = self._of_known_classes(self.samples[split], classes, "the model")
+        if not set(classes).issuperset(_names(self.samples[split])):
+            self.samples[split] = self._of_known_classes(list(self.samples[split]), classes, "the model")
+        samples = self.samples[split]
         self.findings.settle(self.hparams["skip_bad"])
         place: dict[object, int] = {name: index for index, name in enumerate(classes)}
         if not self._many:
@@ -187,5 +190,5 @@ class ImageFolderDataModule(ImageDataModule):
         return {name: json.dumps(sample.label, ensure_ascii=False) if self._many else sample.label[0]}
 
 
-def _names(samples: list[Sample]) -> list[str]:
+def _names(samples: Sequence[Sample]) -> list[str]:
     return sorted({str(name) for sample in samples for name in sample.label})

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import defaultdict
 from pathlib import Path, PureWindowsPath
 
 from lit_tasks.media.files import readable_name
@@ -16,7 +15,7 @@ class ImageFinder:
 
     def __init__(self, table_folder: Path, root: Path | None) -> None:
         self._table_folder, self._root = table_folder, root
-        self._listings: dict[Path, dict[str, list[str]]] = {}
+        self._listings: dict[Path, dict[str, tuple[str, ...]]] = {}
 
     def find(self, cell: str) -> list[Path]:
         """Return the images that a cell may mean; all is well if there is exactly one."""
@@ -45,21 +44,21 @@ class ImageFinder:
         if folder not in self._listings:
             self._listings[folder] = _listing(folder)
         listing, name = self._listings[folder], readable_name(name)
-        return listing.get(name) or listing.get("/" + name.casefold(), [])
+        return sorted(listing.get(name) or listing.get("/" + name.casefold(), ()))
 
 
-def _listing(folder: Path) -> dict[str, list[str]]:
+def _listing(folder: Path) -> dict[str, tuple[str, ...]]:
     """Index a folder by each spelling of its entries: exact, and after a slash, folded or without the extension."""
-    index = defaultdict(list)
+    index: dict[str, tuple[str, ...]] = {}
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                name = readable_name(entry.name) + ("/" if entry.is_dir() else "")
-                if name.endswith("/") or is_image_name(name):
-                    index[name].append(entry.name)
-                    index["/" + name.casefold()].append(entry.name)
+                name, own = readable_name(entry.name) + ("/" if entry.is_dir() else ""), (entry.name,)
+                keys = [name, "/" + name.casefold()] if name.endswith("/") or is_image_name(name) else []
                 if is_image_name(name):
-                    index["/" + name.casefold().rpartition(".")[0]].append(entry.name)
+                    keys.append("/" + name.casefold().rpartition(".")[0])
+                for key in keys:
+                    index[key] = index.get(key, ()) + own
     except (OSError, ValueError):
         return {}
-    return {key: sorted(names) for key, names in index.items()}
+    return index

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from array import array
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
@@ -47,16 +48,18 @@ class ImageDataset(Dataset[dict[str, Any]]):
         self.targets, self.geometry = targets, geometry
         self.augmentation, self.plain_epochs = augmentation, plain_epochs
         # In one piece: a forked worker gets its own copy of every Python object that it looks at.
-        names = [os.fsencode(path) for path in paths]
-        self._names, self._bounds = b"".join(names), np.cumsum([0, *map(len, names)])
+        self._names, self._bounds = bytearray(), array("q", [0])
+        for path in paths:
+            self._names += os.fsencode(path)
+            self._bounds.append(len(self._names))
         self._zoom = augmentation.zoom if augmentation is not None and augmentation.crops else None
-        self._cache = PixelCache(len(names), cache_bytes) if cache_bytes else None
+        self._cache = PixelCache(len(self), cache_bytes) if cache_bytes else None
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
     def _path(self, item: int) -> Path:
-        return Path(os.fsdecode(self._names[self._bounds[item] : self._bounds[item + 1]]))
+        return Path(os.fsdecode(bytes(self._names[self._bounds[item] : self._bounds[item + 1]])))
 
     def _decode(self, item: int) -> Pixels:
         """Return the part of the work that is the same in every epoch."""

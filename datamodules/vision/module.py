@@ -3,6 +3,8 @@
 import hashlib
 import json
 from abc import abstractmethod
+from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,7 +16,7 @@ from datamodules.tables.table import Table, TableFormat, is_table_name, read_tab
 from datamodules.vision import check, folders
 from datamodules.vision.augmentation import Augmentation
 from datamodules.vision.dataset import ImageDataset, collate
-from datamodules.vision.sample import Sample
+from datamodules.vision.sample import PackedSamples, Sample
 from datamodules.vision.splits import make_split
 from lit_tasks.errors import UserError, check_range
 from lit_tasks.media.files import files_under
@@ -96,8 +98,9 @@ class ImageDataModule(DataModule):
             options["flip"], vertical_flip, options["min_crop_area"], jitter, hue, patch_size
         )
         self._format = TableFormat(encoding, sheet, None if image_column is None else str(image_column))
-        self.samples: dict[str, list[Sample]] = {}
+        self.samples: dict[str, Sequence[Sample]] = {}
         self.split_was_made = False
+        self._fingerprint = ""
         self._input: Path | None = None
 
     @abstractmethod
@@ -187,11 +190,13 @@ class ImageDataModule(DataModule):
         if stage != "fit" and self.split_was_made:
             self.samples[wanted.copy().pop()] = samples  # `dataset` narrows them, once the checkpoint is loaded
         else:
-            self.samples |= {split: [sample for sample in samples if sample.split == split] for split in wanted}
+            self.samples |= {split: PackedSamples(s for s in samples if s.split == split) for split in wanted}
         for split in sorted(wanted):
             if not self.samples[split]:
                 raise _nothing_in(split, source)
         if stage == "fit":
+            rows = [[(s.digest, s.label) for s in samples if s.split == split] for split in ("train", "val")]
+            self._fingerprint = hashlib.sha256(json.dumps(rows).encode()).hexdigest()
             self._summarise()
 
     def _cut_validation(self, samples: list[Sample]) -> None:
@@ -282,7 +287,7 @@ class ImageDataModule(DataModule):
 
     def _keep_unseen(self, split: str) -> None:
         """Of unsplit data, score what the task was not trained on; if that is unknown, the seeded split."""
-        samples = self.samples[split]
+        samples = list(self.samples[split])
         if all(sample.split == "val" for sample in samples):
             return
         if self._task is None or self._task.trained_on is None:
@@ -299,19 +304,18 @@ class ImageDataModule(DataModule):
         )
 
     def fingerprint(self) -> str:
-        rows = [[(sample.digest, sample.label) for sample in self.samples.get(split, [])] for split in ("train", "val")]
-        return hashlib.sha256(json.dumps(rows).encode()).hexdigest()
+        return self._fingerprint
 
     def save_split(self, path: PathLike) -> None:
         """Write the training and validation images as a table that can be given back as `table`."""
-        samples = self.samples["train"] + self.samples["val"]
+        first, samples = self.samples["train"][0], chain(self.samples["train"], self.samples["val"])
         group = self.hparams["group"]
-        header = ["image", *self._label_columns(samples[0]), *([] if group is None else [str(group)]), "split"]
+        header = ["image", *self._label_columns(first), *([] if group is None else [str(group)]), "split"]
         rows = (
             [s.file, *self._label_columns(s).values(), *([] if group is None else [s.group or ""]), str(s.split)]
             for s in samples
         )
-        write_text(path, csv_text([header, *rows]))
+        write_text(path, csv_text(chain([header], rows)))
 
 
 def _nothing_in(split: str, source: Path) -> UserError:

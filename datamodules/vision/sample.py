@@ -1,7 +1,12 @@
-"""One labelled photo."""
+"""One labelled photo, and a compact list of them."""
 
-from dataclasses import dataclass
+import operator
+import pickle
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(slots=True)
@@ -33,3 +38,22 @@ class Sample:
 
     def __str__(self) -> str:
         return f"{self.name} ({self.line})" if self.line else self.name
+
+
+class PackedSamples(Sequence[Sample]):
+    """A list that cannot be changed, in a quarter of the memory, and with no objects for a forked worker to copy."""
+
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        values = operator.attrgetter(*(field.name for field in fields(Sample)))
+        self._bytes, self._bounds = bytearray(), array("q", [0])
+        for sample in samples:
+            self._bytes += pickle.dumps(values(sample))
+            self._bounds.append(len(self._bytes))
+
+    def __len__(self) -> int:
+        return len(self._bounds) - 1
+
+    def __getitem__(self, place: Any) -> Any:
+        if isinstance(at := range(len(self))[place], range):
+            return [self[each] for each in at]
+        return Sample(*pickle.loads(self._bytes[self._bounds[at] : self._bounds[at + 1]]))

@@ -1,3 +1,4 @@
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -20,7 +21,7 @@ def read(table, kind=ImageTableDataModule, **options):
     """Return each row's file name and label in the table's order, and the data module."""
     data = kind(table=table, **options)
     data.setup("fit")
-    samples = sorted(data.samples["train"] + data.samples["val"], key=lambda sample: int(sample.line.split()[-1]))
+    samples = sorted([*data.samples["train"], *data.samples["val"]], key=lambda sample: int(sample.line.split()[-1]))
     return [(sample.path.name, *sample.label) for sample in samples], data
 
 
@@ -101,7 +102,8 @@ def test_zero_and_negative_targets(run):
     fit = [*REGRESS, "--data.table", TABLES / "zero-and-negative.csv", "--trainer.max_epochs", 1]
     run(*fit, "--trainer.default_root_dir", "run")
     assert metrics("run")["val/rmse"] >= metrics("run")["val/mae"] > 0 and "val/log_rmse" not in metrics("run")
-    assert "<td>val/log_rmse</td><td>not applicable</td>" in Path("run/report.html").read_text(encoding="utf-8")
+    report = Path("run/report.html").read_text(encoding="utf-8")
+    assert re.search(r"<td>val/log_rmse<small>[^<]*</small></td><td>not applicable</td>", report)
     assert "no logarithm" in run(*fit, "--model.log_targets", "true", status=1).err
 
 
