@@ -14,12 +14,13 @@ from tests.manual import pages, stand_ins
 
 pytestmark = pytest.mark.slow
 
+LAUNCHERS = {"torchrun": "torchrun", "srun": "slurm"}
 ON_CPU = "--trainer.accelerator=cpu"
 # What makes a recipe or a verb small enough. It comes after the documented flags, so those are parsed all the same.
 SMALLER = {
     "classify-jetson": ["--model.pretrained=false", "--model.backbone_weights=null", "--model.image_size=32"],
     "codec-small": ["--data.batch_size=36"],  # enough to start the codebooks in two steps
-    "codec": stand_ins.FEW_CLIPS,
+    "codec": [*stand_ins.NARROW_CODEC, *stand_ins.FEW_CLIPS],
     "encodec-24k-240d": [*stand_ins.NARROW_CODEC, *stand_ins.FEW_CLIPS, "--model.bandwidths=null"],
     "voice-v4": ["--model.size=tiny", "--model.val_draws=1", "--model.sample_steps=2"],
     "schedule profile": ["--threads=1", "--rounds=1"],
@@ -28,13 +29,13 @@ SMALLER = {
 
 
 def examples(page):
-    """Return a list of arguments for each of our commands, and the source of each Python block."""
+    """Return the words of each of our commands, and the source of each Python block."""
     found = []
     for language, block in pages.blocks(page):
         if language == "python":
             found.append(block)
         elif language == "sh":
-            found += [words[words.index("lightning") + 1 :] for words in pages.commands(block) if "lightning" in words]
+            found += [words for words in pages.commands(block) if "lightning" in words]
     return found
 
 
@@ -51,9 +52,12 @@ def shortened(words):
     return [*words, *SMALLER.get(" ".join(words[:2]), ())]
 
 
-def run_command(words, run):
+def run_command(line, run):
     """Several ranks, however many the page asks for, are two forked ones."""
-    if words[:2] in (["schedule", "profile"], ["schedule", "verify"]):
+    words = line[line.index("lightning") + 1 :]
+    if line[0] in LAUNCHERS:
+        ranks.command(*shortened(words), ON_CPU, launcher=LAUNCHERS[line[0]])
+    elif words[:2] in (["schedule", "profile"], ["schedule", "verify"]):
         ranks.command(*shortened(words))
     elif value_of("--trainer.num_nodes", words):
         ranks.command(*shortened(words), ON_CPU, "--trainer.devices=1", "--trainer.num_nodes=2", launcher="nodes")

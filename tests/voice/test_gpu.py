@@ -1,6 +1,5 @@
 """Run with `pytest -m gpu`. These use the Python interface, with generated weights."""
 
-import lightning
 import pytest
 import soundfile
 import torch
@@ -9,7 +8,7 @@ import lit_tasks
 from callbacks import AudioPredictionWriter, LoRACheckpoint, RunCheckpoints, RunReport
 from datamodules import VoiceDataModule, prepare_voice
 from lit_tasks.voice.networks.vocoders import BigVGAN, HiFiGAN
-from tests.helpers import differing, fitted, metrics, relative_error, trainer
+from tests.helpers import SyncIsAnError, differing, fitted, metrics, relative_error, trainer
 from tests.voice.helpers import data, stand_in_base, voice
 
 pytestmark = pytest.mark.gpu
@@ -36,17 +35,8 @@ def test_it_learns_and_reopens_on_the_cpu(experiment, options, precision):
 
 
 def test_a_training_step_never_waits_for_the_device(experiment):
-    class Strict(lightning.Callback):
-        def on_train_batch_start(self, trainer, task, batch, batch_idx):
-            if batch_idx:  # the first builds caches
-                torch.cuda.set_sync_debug_mode("error")
-
-        def on_train_batch_end(self, *_):
-            torch.cuda.set_sync_debug_mode("default")
-
-        on_exception = on_train_batch_end
-
-    options = {"precision": "bf16-mixed", "callbacks": [Strict()], "limit_train_batches": 20}
+    strict = SyncIsAnError(*range(1, 20))  # the first batch builds caches
+    options = {"precision": "bf16-mixed", "callbacks": [strict], "limit_train_batches": 20}
     task = fitted(voice(), data(experiment, repeat_small=True), **CUDA, **options)
     assert {"train/flow_loss", "train/shortcut_loss"} <= task.history[0].keys()
 
