@@ -1,0 +1,92 @@
+seed_everything: 0
+trainer:
+  accelerator: auto
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: false
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 3
+  min_epochs: null
+  max_steps: 3
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 10
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: lit_tasks.VoiceLoRA
+  init_args:
+    version: v4
+    base: demo
+    size: tiny
+    mode: lora
+    lora_rank: 1
+    init_from: null
+    lr: 0.005
+    lr_decay: 0.999875
+    weight_decay: 0.01
+    gradient_checkpointing: false
+    val_draws: 1
+    val_samples: 0
+    vocoder: null
+    encoder: null
+    sample_steps: null
+    guidance: 0.0
+    speed: 1.0
+    patience: null
+data:
+  class_path: datamodules.VoiceDataModule
+  init_args:
+    root: experiment
+    test_root: null
+    val_fraction: 0.1
+    split_seed: 0
+    repeat_small: false
+    skip_bad: false
+    demo: false
+    batch_size: 1
+    batch_frames: null
+    reference: null
+    reference_text: null
+    text: null
+    language: en
+    encoding: null
+    audio_folder: null
+    num_workers: null
+    seed: null
+config_version: 1
+checkpoints:
+  every_n_seconds: 60.0
+  every_n_steps: null
+  keep_every_n_epochs: null
+lora:
+  every_n_epochs: 1
+  name: null
+  folder: null
