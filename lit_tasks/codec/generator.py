@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_tasks.codec.architecture import Architecture
-from lit_tasks.codec.layers import Conv, Normed, Recurrent, Residual, Up
+from lit_tasks.codec.layers import Conv, Elu, Normed, Recurrent, Residual, Up
 from lit_tasks.codec.quantizer import ResidualQuantizer
 
 _OUTPUT_GAIN = 0.3
@@ -27,14 +27,14 @@ class Generator(nn.Module):
         self.encoder = nn.Sequential(Conv(1, shape.width, 7, 1, *style))
         for stage, ratio in enumerate(reversed(shape.ratios)):
             size = shape.width << stage
-            self.encoder.extend([Residual(size, *style), nn.ELU(), Conv(size, 2 * size, 2 * ratio, ratio, *style)])
-        self.encoder.extend([memory(), nn.ELU(), Conv(top, shape.latent_size, 7, 1, *style)])
+            self.encoder.extend([Residual(size, *style), Elu(), Conv(size, 2 * size, 2 * ratio, ratio, *style)])
+        self.encoder.extend([memory(), Elu(), Conv(top, shape.latent_size, 7, 1, *style)])
         self.quantizer = ResidualQuantizer(shape)
         self.decoder = nn.Sequential(Conv(shape.latent_size, top, 7, 1, *style), memory())
         for stage, ratio in enumerate(shape.ratios):
             size = top >> stage
-            self.decoder.extend([nn.ELU(), Up(size, size // 2, ratio, shape.causal), Residual(size // 2, *style)])
-        self.decoder.extend([nn.ELU(), Conv(shape.width, 1, 7, 1, *style)])
+            self.decoder.extend([Elu(), Up(size, size // 2, ratio, shape.causal), Residual(size // 2, *style)])
+        self.decoder.extend([Elu(), Conv(shape.width, 1, 7, 1, *style)])
 
     @torch.no_grad()
     def set_unit_gains(self) -> None:

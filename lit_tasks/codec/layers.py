@@ -1,5 +1,7 @@
 """The layers of the SEANet encoder and decoder. Signals are [batch, channels, time]."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -58,11 +60,31 @@ class Up(Normed):
         return spread[..., self.left : self.left + signal.shape[-1] * self.ratio]
 
 
+class Elu(nn.Module):
+    def forward(self, signal: Tensor) -> Tensor:
+        plain_floats = signal.device.type == "cpu" and signal.dtype == torch.float32
+        return _EluByExp.apply(signal) if plain_floats else F.elu(signal)
+
+
+class _EluByExp(torch.autograd.Function):
+    """Four passes take far less time than torch's one, whose expm1 is slow. They differ from it by 1e-7 at most."""
+
+    @staticmethod
+    def forward(context: Any, signal: Tensor) -> Tensor:
+        output = signal.clamp(max=0).exp_().sub_(1).clamp_(min=signal)
+        context.save_for_backward(output)
+        return output
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        return torch.ops.aten.elu_backward(gradient, 1, 1, 1, True, context.saved_tensors[0])
+
+
 class Residual(nn.Module):
     def __init__(self, channels: int, causal: bool, padding: str) -> None:
         super().__init__()
         narrow = Conv(channels, channels // 2, 3, 1, causal, padding)
-        self.block = nn.Sequential(nn.ELU(), narrow, nn.ELU(), Conv(channels // 2, channels, 1, 1, causal, padding))
+        self.block = nn.Sequential(Elu(), narrow, Elu(), Conv(channels // 2, channels, 1, 1, causal, padding))
         self.shortcut = Conv(channels, channels, 1, 1, causal, padding)
 
     def forward(self, signal: Tensor) -> Tensor:

@@ -92,8 +92,6 @@ class _RecurrentStage:
 def _stage(layer: nn.Module) -> Stage:
     if isinstance(layer, nn.Sequential):
         return _chain(*map(_stage, layer))
-    if isinstance(layer, nn.ELU):
-        return _elu
     kinds: dict[type, Callable[..., Stage]] = {
         Conv: _ConvStage,
         Up: _UpStage,
@@ -101,13 +99,6 @@ def _stage(layer: nn.Module) -> Stage:
         Recurrent: _RecurrentStage,
     }
     return kinds[type(layer)](layer) if type(layer) in kinds else lambda piece, last: layer(piece)
-
-
-def _elu(piece: Tensor, last: bool) -> Tensor:
-    if piece.device.type != "cpu" or piece.dtype != torch.float32:
-        return F.elu(piece)
-    # These four passes take half the time of torch's one, whose expm1 is slow. They differ from it by 1e-7 at most.
-    return piece.clamp(max=0).exp_().sub_(1).clamp_(min=piece)
 
 
 def _chain(*stages: Stage) -> Stage:
