@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lit_tasks.media.audio import read_audio
 from lit_tasks.voice import flow, spectra, synthesis
-from lit_tasks.voice.networks import velocity
+from lit_tasks.voice.networks import products, velocity
 from lit_tasks.voice.networks.layers import Dropout
 from lit_tasks.voice.networks.vocoders import BigVGAN, HiFiGAN
 from lit_tasks.voice.training import mel_distance
@@ -59,9 +59,27 @@ def test_under_autocast_the_shortcut_branch_reaches_the_adapters(experiment):
     assert torch.cosine_similarity(exact[1], mixed[1], 0) > 0.99
 
 
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("rows", [(1,), (3, 17)])
+def test_the_product_for_amd_processors_is_torchs_linear(rows, frozen):
+    def results(product):
+        torch.manual_seed(0)
+        x = torch.randn(*rows, 24, requires_grad=True)
+        weight, bias = (torch.randn(shape, requires_grad=not frozen) for shape in ((40, 24), (40,)))
+        output = product(x, weight, bias).add_(1)  # an adapter adds in place
+        return output, *torch.autograd.grad(output, [x] if frozen else [x, weight, bias], torch.randn(output.shape))
+
+    for ours, torchs in zip(results(products._Product.apply), results(torch.nn.functional.linear), strict=True):
+        assert ours.shape == torchs.shape and relative_error(ours, torchs) < 1e-5
+
+
 def test_dropout_has_the_right_rate_and_scale():
     torch.manual_seed(0)
-    values = Dropout()(torch.ones(999, 401))
+    ones = torch.ones(999, 401, requires_grad=True)
+    values = Dropout()(ones)
+    values.backward(torch.full_like(ones, 2))
+    values = values.detach()
+    assert torch.equal(ones.grad, 2 * values)
     assert values.unique().tolist() == pytest.approx([0, 1 / 0.9])
     assert (values == 0).float().mean() == pytest.approx(0.1, abs=0.002)
 
