@@ -19,7 +19,8 @@ def cases() -> Iterator[Case]:
     for name, adversarial, target in (("codec-step", True, 2.2), ("codec-warmup-step", False, 2.8)):
         ours, theirs = (partial(side, adversarial) for side in (_our_steps, _baseline_steps))
         prepare = partial(_write_weights, _TRAINED)
-        yield Case(name, "AcademiCodec's procedure, rewritten", ours, theirs, target, prepare, counts_flops=True)
+        peer = "AcademiCodec's procedure, rewritten"
+        yield Case(name, peer, ours, theirs, target, prepare, rounds=9, warm_up=2, counts_flops=True)
     yield Case(
         "codec-inference",
         "encodec",

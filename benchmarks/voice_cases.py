@@ -16,13 +16,14 @@ _BRANCHES = (0.7, 0.3)
 
 
 def cases() -> Iterator[Case]:
-    def case(name: str, target: float, batches: Sequence[Sequence[float]], **options: Any) -> Case:
-        ours, theirs = partial(_our_steps, batches), partial(_baseline_steps, batches)
+    def case(name: str, target: float | None, batches: Any, precision: str | None = None, **options: Any) -> Case:
+        ours, theirs = partial(_our_steps, batches, precision), partial(_baseline_steps, batches)
         return Case(name, _PEER, ours, theirs, target, _write_base, weights=_BRANCHES, **options)
 
     yield case("voice-step-equal", 1.25, [_EQUAL], rounds=3, counts_flops=True)
     yield case("voice-step-mixed", 1.8, [_MIXED], rounds=3, counts_flops=True)
     yield case("voice-memory", 1.5, [_EQUAL, _MIXED], rounds=2, warm_up=0, by_memory=True)
+    yield case("voice-step-bf16", None, [_EQUAL], "bf16-mixed", rounds=3, on_request=True)
 
 
 def _write_base(folder: Path) -> None:
@@ -62,7 +63,7 @@ def _batches(lengths: Sequence[Sequence[float]], clock: Clock) -> list[Any]:
     return [made[turn // len(_BRANCHES) % len(made)] for turn in range(clock.turns)]
 
 
-def _our_steps(lengths: Sequence[Sequence[float]], clock: Clock) -> None:
+def _our_steps(lengths: Sequence[Sequence[float]], precision: str | None, clock: Clock) -> None:
     import lightning
 
     from benchmarks.training import fit_in_turns
@@ -75,7 +76,7 @@ def _our_steps(lengths: Sequence[Sequence[float]], clock: Clock) -> None:
 
     task = VoiceLoRA("v3", clock.folder / "s2Gv3.pth", val_samples=0)
     task.build()
-    precision = task.cuda_precision if clock.device == "cuda" else None
+    precision = precision or (task.cuda_precision if clock.device == "cuda" else None)
     fit_in_turns(task, _batches(lengths, clock), clock, [Branches()], precision=precision)
 
 
