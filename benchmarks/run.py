@@ -20,7 +20,7 @@ if not __package__:
 
 from benchmarks.harness import Case, CaseError, Record, apart, measure
 
-_ROW = "{:24}{:>7}{:>16}{:>8}{:>24}{:>24}{:>16}{:>12}  {}"
+_ROW = "{:26} {:>7} {:>15} {:>6} {:>22} {:>22} {:>11} {:>9}  {}"
 
 
 def all_cases() -> dict[str, Case]:
