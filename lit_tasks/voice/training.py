@@ -68,11 +68,10 @@ class VoiceLoRA(VoiceTask):
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        # Under mixed precision, Lightning leaves a fused optimizer's gradients scaled, and refuses to clip them.
-        fused = self.trainer.precision == "32-true" or None
-        return torch.optim.AdamW(
-            trained, self.hparams["lr"], (0.8, 0.99), 1e-9, self.hparams["weight_decay"], fused=fused
-        )
+        options = self.hparams
+        optimizer = torch.optim.AdamW(trained, options["lr"], (0.8, 0.99), 1e-9, options["weight_decay"], fused=True)
+        private.unscale_before_stepping(optimizer)
+        return optimizer
 
     def on_train_start(self) -> None:
         super().on_train_start()
