@@ -33,7 +33,7 @@ _STYLE = """
   & .gallery { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(175px, 45%), 1fr)); gap: 1em }
   & figure { margin: 0; font-size: 13px }
   & figure img { width: 100%; aspect-ratio: 1; object-fit: contain; background: #f6f8fa }
-  & .versions { display: grid; grid-template-columns: repeat(auto-fit, minmax(250px, 1fr)); gap: 1em }
+  & .versions { display: grid; grid-template-columns: repeat(auto-fit, minmax(220px, 1fr)); gap: 1em }
   & .versions img { aspect-ratio: auto; height: 170px; object-fit: fill; display: block }
   & audio { width: 100%; height: 36px; margin-top: .3em }
   & small { color: #59636e; display: block }
