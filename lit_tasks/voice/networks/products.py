@@ -25,7 +25,7 @@ class Linear(nn.Linear):
 
 @functools.cache
 def _is_amd() -> bool:
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch do not say
+    capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # older releases of torch do not say
     return str(capabilities.get("cpu_name")).startswith("AMD") and torch.backends.mkldnn.is_available()
 
 
