@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import sys
 import tempfile
@@ -98,6 +99,7 @@ def _run(function, arguments, variables, rank, stem):
 
     os.environ.clear()
     os.environ.update(variables)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job inherits it as ignored
     multiprocessing.set_start_method("fork", force=True)
     # Lightning reads this from the environment when it is imported. Nodes started by hand all read 0.
     rank_zero_only.rank = 0 if "NODE_RANK" in variables else int(variables.get("LOCAL_RANK", 0)) or rank
