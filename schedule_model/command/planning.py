@@ -9,7 +9,7 @@ from schedule_model.atomic import write_text
 from schedule_model.checks import count
 from schedule_model.command import Recipes, cost_options
 from schedule_model.command.arguments import Parser, Values, checked_outputs, given, path
-from schedule_model.command.printing import plan_text
+from schedule_model.command.printing import plan_text, show
 from schedule_model.errors import UserError
 from schedule_model.planning import megatron
 from schedule_model.planning.layout import PLANNED, RECOMPUTES
@@ -51,12 +51,12 @@ def run(options: list[str], recipes: Recipes) -> None:
     limits = given(args, "memory_gib", "schedule", "recompute", "grids", *_SIZES, *_SWITCHES)
     ranking = plan(cost_options.costs_from(args), args.devices, args.global_batch, **limits)
     chosen = ranking.plans[count("--pick", args.pick, len(ranking.plans)) - 1]
-    print(f"{ranking}\n\nRow {args.pick}: {plan_text(chosen)}")
+    show(f"{ranking}\n\nRow {args.pick}: {plan_text(chosen)}")
     expressible = [each for each in [chosen, *ranking.plans] if not megatron.objection(each.costs, each.layout)]
     if expressible:
         row = ranking.plans.index(expressible[0]) + 1
         which = f"Row {row}" if row == args.pick else f"Row {row} is the fastest that Megatron-LM runs. It"
-        print(f"\n{which} has these Megatron flags:\n{shlex.join(expressible[0].megatron_flags())}")
+        show(f"\n{which} has these Megatron flags:\n{shlex.join(expressible[0].megatron_flags())}")
     if ".txt" in outputs.values() and (reason := megatron.objection(chosen.costs, chosen.layout)):
         mend = f"Add --pick {row}, or" if expressible else "Try"
         raise UserError(f"Row {args.pick} has no Megatron flags: {reason}. {mend} --schedule 1f1b interleaved-1f1b.")

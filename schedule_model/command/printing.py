@@ -1,11 +1,23 @@
 """Results and plans as text."""
 
+import os
+import sys
 import textwrap
 from itertools import groupby
+from pathlib import Path
 
 from schedule_model.planning.plans import Plan
 from schedule_model.result import Result
 from schedule_model.wording import size_text, table, time_text
+
+
+def show(text: str) -> None:
+    """Print, and go on if the reader has left, as `head` does: there may be files still to write."""
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
 
 
 def result_text(result: Result, shows_memory: bool) -> str:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from schedule_model.checks import Fields
 from schedule_model.command import Recipes, model_options
 from schedule_model.command.arguments import Parser, Values, checked_outputs, given, path
+from schedule_model.command.printing import show
 from schedule_model.costs.measured import Profile
 from schedule_model.errors import UserError
 from schedule_model.wording import size_text, table, time_text
@@ -33,7 +34,7 @@ def run(options: list[str], recipes: Recipes) -> None:
     measured = profile(build, sizes, **given(args, "device", "ranks", "threads", "precision", "rounds"))
     if model_options.speaks():
         replace(measured, model=record).save(args.output)
-        print(_text(measured))
+        show(_text(measured))
 
 
 def _text(profile: Profile) -> str:

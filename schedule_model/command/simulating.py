@@ -9,7 +9,7 @@ from schedule_model import pictures
 from schedule_model.checks import choice, count
 from schedule_model.command import Recipes, cost_options
 from schedule_model.command.arguments import Parser, Values, checked_outputs, forbid, given, path, require
-from schedule_model.command.printing import plan_text, result_text
+from schedule_model.command.printing import plan_text, result_text, show
 from schedule_model.errors import UserError
 from schedule_model.noise import Noise
 from schedule_model.orders import make_schedule
@@ -106,7 +106,7 @@ def run(options: list[str], recipes: Recipes) -> None:
         text = result_text(
             result, shows_memory=bool(given(args, "activation", "activation_kept", "resident", "workspace"))
         )
-    print(json.dumps(result.to_dict()) if args.json else text)
+    show(json.dumps(result.to_dict()) if args.json else text)
     for output, ending in outputs.items():
         (result.schedule if ending == ".csv" else result).save(output)
 

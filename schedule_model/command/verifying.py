@@ -10,6 +10,7 @@ from schedule_model.atomic import write_text
 from schedule_model.checks import Fields, count
 from schedule_model.command import Recipes, model_options
 from schedule_model.command.arguments import Parser, checked_outputs, given, path
+from schedule_model.command.printing import show
 from schedule_model.errors import UserError
 from schedule_model.planning.plans import MOST_VERIFIED, Plan, runnable_profile
 from schedule_model.result import Result
@@ -44,7 +45,7 @@ def run(options: list[str], recipes: Recipes) -> None:
 
     checks = verify(plans, build, **given(args, "steps", "device"))
     if model_options.speaks():
-        print(_text(checks))
+        show(_text(checks))
         for output, ending in outputs.items():
             _write(checks, output, ending)
 

@@ -1,6 +1,7 @@
 """`simulate` and `plan` through the real command."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -132,6 +133,17 @@ def test_a_mistake_is_named(schedule, line, message):
 def test_a_faulty_mindspeed_profile_is_named(schedule, changes, message):
     write(Path("PP1_TP2_MBS2_MODULE.json"), json.dumps(MODULES | changes))
     assert f"MODULE.json: {message}" in schedule(f"plan {MINDSPEED} --devices 2 --global_batch 8", status=1).err
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX pipes")
+@pytest.mark.parametrize("line", [TIMES, f"plan {SHAPE} --devices 2 --global_batch 2"])
+def test_files_are_written_though_the_reader_has_left(line):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, REPOSITORY / "cli.py", "schedule", *line.split(), "--output", "timeline.html"]
+    with os.fdopen(writer, "wb") as pipe:
+        ended = subprocess.run(command, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    assert (ended.returncode, ended.stderr) == (0, "") and "<svg" in Path("timeline.html").read_text(encoding="utf-8")
 
 
 def test_simulate_and_plan_need_numpy_alone():
