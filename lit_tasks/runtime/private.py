@@ -174,6 +174,12 @@ def logging_interval(trainer: lightning.Trainer) -> int:
     return max(trainer.log_every_n_steps, 1)  # type: ignore[attr-defined]
 
 
+def align_logged_step(trainer: lightning.Trainer, after_batch: bool) -> None:
+    """Set the step that loggers are given. Lightning counts it apart from `global_step`, and a resume can add one."""
+    loop = trainer.fit_loop.epoch_loop
+    loop._batches_that_stepped = trainer.global_step - (after_batch and not loop._should_accumulate())
+
+
 def validation_timing(trainer: lightning.Trainer) -> dict[str, Any]:
     return {
         name: getattr(trainer, name, None)

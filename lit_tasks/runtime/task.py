@@ -145,6 +145,7 @@ class Task(lightning.LightningModule, ABC):
         if self.trainer.sanity_checking:
             return
         if fitting:
+            private.align_logged_step(self.trainer, after_batch=True)
             self._require_finite_losses()
             if not all(map(math.isfinite, named.values())):
                 raise self._diverged(f"The validation loss is not finite after step {self.global_step}")
@@ -217,6 +218,7 @@ class Task(lightning.LightningModule, ABC):
         self._stop_if_due(self.current_epoch)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        private.align_logged_step(self.trainer, after_batch=False)
         self._validated = self.improved = False
         if batch_idx == 0:
             self._tally.reset()

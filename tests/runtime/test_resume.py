@@ -45,6 +45,19 @@ class SaveEverywhere(lightning.pytorch.callbacks.Checkpoint):
             self.save(trainer)
 
 
+class Curves(lightning.pytorch.loggers.Logger):
+    name, version = "curves", 0
+
+    def __init__(self):
+        self.points = []
+
+    def log_metrics(self, metrics, step=None):
+        self.points += [(step, name, value) for name, value in metrics.items() if "/" in name]
+
+    def log_hyperparams(self, *_):
+        pass
+
+
 @pytest.mark.parametrize("setup", SETUPS)
 def test_resuming_from_any_moment(colours, setup):
     model, data, loop = SETUPS[setup]
@@ -52,13 +65,16 @@ def test_resuming_from_any_moment(colours, setup):
     def fit(ckpt_path=None, **options):
         task = classifier(**model)
         photos = ImageFolderDataModule(colours, batch_size=4, jitter=0.2, **data)
-        trainer(max_epochs=3, **loop, **options).fit(task, photos, ckpt_path=ckpt_path)
-        return task
+        curves = Curves()
+        logging = {"logger": curves, "log_every_n_steps": 2}
+        trainer(max_epochs=3, **logging, **loop, **options).fit(task, photos, ckpt_path=ckpt_path)
+        return task, curves.points
 
     saver = SaveEverywhere()
-    unbroken = fit(callbacks=[saver])
+    unbroken, all_points = fit(callbacks=[saver])
     for path in saver.paths[: len(saver.paths) * 2 // 3 + 1]:
-        resumed = fit(path)
+        resumed, points = fit(path)
+        assert points and points == all_points[-len(points) :], path
         assert resumed.history == unbroken.history, path
         assert not differing(resumed.state_dict(), unbroken.state_dict()), path
 
