@@ -21,7 +21,8 @@ _VOWELS = {"ah": (730, 1090), "ee": (270, 2290), "oh": (570, 840), "ooh": (300, 
 def demo_experiment() -> Path:
     home = cache_folder() / "voice-demo-1"
     if not Layout(home / "demo").table.is_file():
-        prepare_voice(write_clips(home / "clips"), home / "demo", write_encoder(home / "encoder"), device="cpu")
+        with torch.random.fork_rng([]):  # loading the encoder draws numbers, which the first run alone would lack
+            prepare_voice(write_clips(home / "clips"), home / "demo", write_encoder(home / "encoder"), device="cpu")
     return home / "demo"
 
 
