@@ -64,8 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run_trainer(verb: str, options: list[str]) -> None:
-    from lit_tasks.runtime.command_line import CommandLine
-    from lit_tasks.runtime.user_modules import find_users_modules
+    from lit_tasks.cli.arguments import CommandLine
+    from lit_tasks.cli.user_modules import find_users_modules
 
     # Before the slow imports, so that a mistyped recipe or a broken config is named at once.
     command = CommandLine(verb, options)
@@ -74,7 +74,7 @@ def _run_trainer(verb: str, options: list[str]) -> None:
     import callbacks
     import datamodules  # noqa: F401
     from callbacks.predictions import writer_for
-    from lit_tasks.runtime.cli import TaskCLI
+    from lit_tasks.cli.trainer import TaskCLI
 
     find_users_modules()
     TaskCLI(
@@ -90,9 +90,9 @@ def _run_trainer(verb: str, options: list[str]) -> None:
 def _open_task(path: Path, base: Path | None = None) -> Any:
     import pydoc
 
-    from lit_tasks.runtime.checkpoint import own_entry, read_checkpoint
-    from lit_tasks.runtime.loading import task_from
-    from lit_tasks.runtime.user_modules import find_users_modules
+    from lit_tasks.checkpoint import own_entry, read_checkpoint
+    from lit_tasks.cli.user_modules import find_users_modules
+    from lit_tasks.loading import task_from
 
     checkpoint = read_checkpoint(path)
     find_users_modules()
@@ -133,9 +133,9 @@ def _import(verb: str, options: list[str]) -> None:
     if args.output.exists():
         parser.error(f"--output {args.output} exists already; choose another name")
 
-    from lit_tasks.runtime.importing import convert
-    from lit_tasks.runtime.weights import weights_file, write_tensors
+    from lit_tasks.cli.importing import convert
     from lit_tasks.voice.files import read_weights
+    from lit_tasks.weights import weights_file, write_tensors
 
     file = weights_file(args.file, ("config.json",))
     write_tensors(args.output, convert(read_weights(file), file, **_given(args, "labels", "sample_rate", "base")))
@@ -157,7 +157,7 @@ def _code(verb: str, options: list[str]) -> None:
     parser.add_argument("--device", help="such as cpu or cuda:1; by default CUDA if there is any")
     args = parser.parse_args(options)
 
-    from lit_tasks.codec.jobs import codec_on
+    from lit_tasks.codec.files import codec_on
 
     codec = codec_on(_open_task(args.ckpt_path), args.device, args.ckpt_path)
     if encodes:
@@ -168,10 +168,10 @@ def _code(verb: str, options: list[str]) -> None:
 
 
 def _schedule(verb: str, options: list[str]) -> None:
-    from lit_tasks.runtime import profiling
+    from lit_tasks.cli import schedule
     from schedule_model import command
 
-    command.main(options, command.Recipes(profiling.settings_from, profiling.layered))
+    command.main(options, command.Recipes(schedule.settings_from, schedule.layered))
 
 
 def _prepare(verb: str, options: list[str]) -> None:

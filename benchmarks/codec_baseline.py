@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchaudio.transforms import MelSpectrogram
 
-from lit_tasks.codec.discriminators import Verdict
-from lit_tasks.codec.generator import Generator
-from lit_tasks.codec.layers import Conv, Recurrent, Residual, Up
+from lit_tasks.codec.networks.discriminators import DiscriminatorOutput
+from lit_tasks.codec.networks.layers import Conv, Recurrent, Residual, Up
+from lit_tasks.codec.networks.seanet import SEANet
 
 
 class Baseline:
-    def __init__(self, generator: Generator, families: nn.ModuleDict) -> None:
+    def __init__(self, generator: SEANet, families: nn.ModuleDict) -> None:
         self._generator, self._families = generator, families
         self._optimizers = [torch.optim.AdamW(part.parameters(), 3e-4, (0.5, 0.9)) for part in (generator, families)]
 
@@ -56,7 +56,7 @@ class Baseline:
         for family, members in self._families.items():
             share = 1 / len(self._families) / len(members)  # type: ignore[arg-type]
             for member in members.children():
-                true, fake = (_verdict(family, member, signal) for signal in (audio, made))
+                true, fake = (_output(family, member, signal) for signal in (audio, made))
                 pairs = zip(true.features, fake.features, strict=True)
                 matching = torch.stack([(a - b).abs().mean() / a.abs().mean() for a, b in pairs]).mean()
                 totals["adversarial"] += share * F.relu(1 - fake.logits).mean()
@@ -83,7 +83,7 @@ def _through(layer: nn.Module, signal: Tensor) -> Tensor:
     return F.elu(signal)
 
 
-def _verdict(family: str, member: Any, audio: Tensor) -> Verdict:
+def _output(family: str, member: Any, audio: Tensor) -> DiscriminatorOutput:
     if family == "stft_disc":
         size = len(member.window)
         spectrum = torch.stft(audio[:, 0], size, size // 4, window=member.window, center=False, return_complex=True)
@@ -98,7 +98,7 @@ def _verdict(family: str, member: Any, audio: Tensor) -> Verdict:
     for layer in member.convs:
         features.append(signal := F.leaky_relu(_convolved(layer, signal), 0.2))
     logits = _convolved(member.conv_post, signal)
-    return Verdict(logits, features if family == "stft_disc" else [*features, logits])
+    return DiscriminatorOutput(logits, features if family == "stft_disc" else [*features, logits])
 
 
 def _convolved(layer: Any, signal: Tensor) -> Tensor:

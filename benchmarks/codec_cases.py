@@ -86,7 +86,7 @@ def _our_steps(adversarial: bool, clock: Clock) -> None:
 
     def keep_first(objective: Any, inputs: Any, losses: Any) -> None:
         if not clock.results and clock.device == "cpu":  # a GPU's reduced precision picks other codes
-            clock.results.update({name: figure.item() for name, figure in losses.figures.items()})
+            clock.results.update({name: figure.item() for name, figure in losses.metrics.items()})
 
     options = yaml.safe_load(recipes.text("soundstream-24k-240d"))["model"]["init_args"]
     codec = Codec(**options | _TRAINED | {"discriminator_start": 1 if adversarial else 500})
@@ -97,11 +97,11 @@ def _our_steps(adversarial: bool, clock: Clock) -> None:
 
 def _baseline_steps(adversarial: bool, clock: Clock) -> None:
     from benchmarks.codec_baseline import Baseline
-    from lit_tasks.codec.architecture import Architecture
-    from lit_tasks.codec.discriminators import Panel, make_discriminators
-    from lit_tasks.codec.generator import Generator
+    from lit_tasks.codec.networks.architecture import Architecture
+    from lit_tasks.codec.networks.discriminators import DiscriminatorConfig, make_discriminators
+    from lit_tasks.codec.networks.seanet import SEANet
 
-    generator, families = Generator(Architecture(**_TRAINED)), make_discriminators(Panel())
+    generator, families = SEANet(Architecture(**_TRAINED)), make_discriminators(DiscriminatorConfig())
     _load_weights(clock, generator=generator, families=families)
     baseline, batches = Baseline(generator, families), _batches(clock).to(clock.device)
     for turn in clock:
@@ -132,11 +132,11 @@ def _our_coding(clock: Clock) -> None:
 def _encodec_coding(clock: Clock) -> None:
     from encodec import EncodecModel
 
-    from lit_tasks.codec.architecture import Architecture
-    from lit_tasks.codec.generator import Generator
     from lit_tasks.codec.names import academicodec_names
+    from lit_tasks.codec.networks.architecture import Architecture
+    from lit_tasks.codec.networks.seanet import SEANet
 
-    generator, model = Generator(Architecture(**_ENCODEC_24KHZ)), EncodecModel.encodec_model_24khz(pretrained=False)
+    generator, model = SEANet(Architecture(**_ENCODEC_24KHZ)), EncodecModel.encodec_model_24khz(pretrained=False)
     _load_weights(clock, generator=generator)
     names = academicodec_names(generator)  # which are encodec's too
     model.to(clock.device).load_state_dict({names[key]: value for key, value in generator.state_dict().items()})

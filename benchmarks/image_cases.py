@@ -44,7 +44,7 @@ def _fit(task: Any, root: Path, clock: Clock, callback: Any, **options: Any) -> 
     import lightning
 
     from datamodules import ImageFolderDataModule
-    from lit_tasks.runtime.device import cuda_precision
+    from lit_tasks.device import cuda_precision
 
     options |= dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     options |= {"precision": cuda_precision(task) if clock.device == "cuda" else None, "num_sanity_val_steps": 0}

@@ -4,7 +4,7 @@ import lightning
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from lit_tasks.media.listening import LISTEN, spectrogram_picture
-from lit_tasks.runtime.task import Task
+from lit_tasks.task import Task
 
 
 class AudioLogger(lightning.Callback):

@@ -6,12 +6,12 @@ from typing import Any
 import lightning
 import numpy as np
 
+from lit_tasks.console import say
+from lit_tasks.distributed import gather, gather_on_first_rank
+from lit_tasks.files import PathLike
 from lit_tasks.media.audio import exactly, resampled
 from lit_tasks.media.files import mirrored
 from lit_tasks.media.wav import check_wav_targets, write_wav
-from lit_tasks.runtime.atomic import PathLike
-from lit_tasks.runtime.console import say
-from lit_tasks.runtime.distributed import gather, gather_on_first_rank
 from lit_tasks.voice.task import VoiceTask
 
 

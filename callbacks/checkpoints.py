@@ -7,11 +7,11 @@ from typing import Any
 import lightning
 from lightning.pytorch.callbacks import Checkpoint
 
+from lit_tasks.cli.arguments import CHECKPOINTS
+from lit_tasks.console import say
 from lit_tasks.errors import UserError, check_range
-from lit_tasks.runtime.atomic import remove_unfinished
-from lit_tasks.runtime.command_line import CHECKPOINTS
-from lit_tasks.runtime.console import say
-from lit_tasks.runtime.task import Task
+from lit_tasks.files import remove_unfinished
+from lit_tasks.task import Task
 
 # However slow the disk, saving in mid-epoch takes no more than this share of the time.
 _MOST_TIME_SAVING = 0.05

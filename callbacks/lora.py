@@ -4,8 +4,8 @@ from pathlib import Path, PureWindowsPath
 
 import lightning
 
+from lit_tasks.console import say
 from lit_tasks.errors import UserError, check_range
-from lit_tasks.runtime.console import say
 from lit_tasks.voice.task import VoiceTask
 
 

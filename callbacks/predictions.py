@@ -9,9 +9,8 @@ from torch import Tensor
 
 from callbacks.audio_predictions import AudioPredictionWriter
 from lit_tasks.codec.task import CodecTask
-from lit_tasks.runtime.atomic import PathLike, write_text
-from lit_tasks.runtime.console import say
-from lit_tasks.runtime.text import csv_text
+from lit_tasks.console import say
+from lit_tasks.files import PathLike, csv_text, write_text
 from lit_tasks.vision.batches import Collector
 from lit_tasks.vision.classifier import ImageClassifier
 from lit_tasks.voice.task import VoiceTask

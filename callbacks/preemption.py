@@ -10,10 +10,10 @@ import lightning
 from lightning.fabric.plugins.environments import SLURMEnvironment
 
 from callbacks.checkpoints import RunCheckpoints
+from lit_tasks.console import say
+from lit_tasks.distributed import gather
 from lit_tasks.errors import StoppedOnRequest
-from lit_tasks.runtime import private
-from lit_tasks.runtime.console import say
-from lit_tasks.runtime.distributed import gather
+from lit_tasks.training import private
 
 
 class Preemption(lightning.Callback):

@@ -16,13 +16,12 @@ from datamodules.audio.sources import is_list, recordings_at
 from datamodules.base import DataModule
 from datamodules.checking import hash_number
 from datamodules.split_names import SPLIT_NAMES
-from lit_tasks.codec.architecture import Architecture
+from lit_tasks.codec.networks.architecture import Architecture
 from lit_tasks.errors import UserError, check_choice, check_range, listed
+from lit_tasks.files import PathLike, csv_text, write_text
 from lit_tasks.media.audio import inspect_audio, is_audio_name
 from lit_tasks.media.files import visible_entries
-from lit_tasks.runtime.atomic import PathLike, write_text
-from lit_tasks.runtime.task import Task
-from lit_tasks.runtime.text import csv_text
+from lit_tasks.task import Task
 
 _LARGEST_EPOCH = 50_000
 _OPTIONS = {"train": "root", "val": "val_root", "test": "test_root"}
@@ -98,7 +97,7 @@ class AudioFolderDataModule(DataModule):
         self.predicted = Path(input).expanduser()
         return self
 
-    def survey(self, stage: str) -> None:
+    def scan(self, stage: str) -> None:
         if stage == "predict":
             if self.predicted is None:
                 raise UserError("Say what to predict on: --input, or in Python datamodule.predict_on(path).")

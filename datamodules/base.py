@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader, Dataset
 from datamodules.findings import Findings
 from datamodules.sampling import STEP, Position, RemainingBatches, evaluation_share, random_stream, shuffled_batches
 from datamodules.workers import default_workers, leave_signals_to_the_trainer
+from lit_tasks.checkpoint import make_options_storable, plain
+from lit_tasks.distributed import data_share, gather, require_agreement
 from lit_tasks.errors import UserError, check_range
-from lit_tasks.runtime import private
-from lit_tasks.runtime.checkpoint import make_options_storable, plain
-from lit_tasks.runtime.distributed import data_share, gather, require_agreement
-from lit_tasks.runtime.sharding import is_sharding
+from lit_tasks.strategies.fsdp import is_sharding
+from lit_tasks.training import private
 
 _DEVICES = "the number of devices"
 _BATCH_SIZE = "--data.batch_size"
@@ -28,7 +28,7 @@ _ACCUMULATION = "--trainer.accumulate_grad_batches"
 class DataModule(lightning.LightningDataModule, ABC):
     """Makes a resumed run see the batches and the random numbers of an unbroken one.
 
-    A subclass supplies `survey`, `dataset` and `fingerprint`. Its datasets are indexed by `Draw`, and take all
+    A subclass supplies `scan`, `dataset` and `fingerprint`. Its datasets are indexed by `Draw`, and take all
     their randomness from it. It may replace `plan_epoch` (for length buckets, say) and `collate`.
     """
 
@@ -62,13 +62,13 @@ class DataModule(lightning.LightningDataModule, ABC):
         self.findings = Findings()
         self._seed = 0
         self._position = Position()
-        self._surveyed: str | None = None
+        self._scanned: str | None = None
         self._refusal: str | None = None
         # The samples in a batch over all devices, in a checkpoint whose epochs were cut up differently.
         self._earlier_batch: int | None = None
 
     @abstractmethod
-    def survey(self, stage: str) -> None:
+    def scan(self, stage: str) -> None:
         """Find and check all that a stage reads, filling `findings`. It runs on one rank of each node."""
 
     @abstractmethod
@@ -92,26 +92,26 @@ class DataModule(lightning.LightningDataModule, ABC):
         if self.trainer is None or self.trainer.state.fn is None:
             return
         try:
-            self._survey(self.trainer.state.fn.value)
+            self._scan(self.trainer.state.fn.value)
         except UserError as error:
             if self.trainer.world_size == 1:
                 raise
             self._refusal = str(error)  # raised by all ranks together, or the others would wait for this one
 
-    def _survey(self, stage: str) -> None:
+    def _scan(self, stage: str) -> None:
         self.findings = Findings()
-        self.survey(stage)
-        self._surveyed = stage
+        self.scan(stage)
+        self._scanned = stage
 
-    def _share_survey(self, trainer: lightning.Trainer) -> None:
+    def _share_scan(self, trainer: lightning.Trainer) -> None:
         """Hand what each node's first rank found to the node's other ranks."""
         refusal, self._refusal = self._refusal, None
-        ranks = gather((trainer.node_rank, self._surveyed is not None, refusal))
+        ranks = gather((trainer.node_rank, self._scanned is not None, refusal))
         for node, _, refusal in ranks:
             if refusal is not None:
                 raise UserError(f"On node {node}: {refusal}" if node else refusal)
-        for rank, (node, surveyed, _) in enumerate(ranks):
-            if surveyed and trainer.num_devices > 1:
+        for rank, (node, scanned, _) in enumerate(ranks):
+            if scanned and trainer.num_devices > 1:
                 found = trainer.strategy.broadcast(self._packed() if rank == trainer.global_rank else None, rank)
                 if found and node == trainer.node_rank and rank != trainer.global_rank:
                     vars(self).update(pickle.loads(found))
@@ -124,10 +124,10 @@ class DataModule(lightning.LightningDataModule, ABC):
 
     def setup(self, stage: str) -> None:
         if self.trainer is not None and self.trainer.world_size > 1:
-            self._share_survey(self.trainer)
-        if self._surveyed != stage:
-            self._survey(getattr(stage, "value", stage))
-        self._surveyed = None  # the files may have changed by the next call
+            self._share_scan(self.trainer)
+        if self._scanned != stage:
+            self._scan(getattr(stage, "value", stage))
+        self._scanned = None  # the files may have changed by the next call
         if self.trainer is not None:
             private.disable_sampler_injection(self.trainer)
         if stage == "fit":

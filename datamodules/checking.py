@@ -10,10 +10,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from datamodules.cache import cache_folder
+from lit_tasks.console import progress, say
 from lit_tasks.errors import UnreadableFile, UserError
-from lit_tasks.runtime.atomic import write_text
-from lit_tasks.runtime.console import progress, say
+from lit_tasks.files import cache_folder, write_text
 
 _CACHE_VERSION = 1
 _SECONDS_BETWEEN_SAVES = 30

@@ -1,7 +1,7 @@
 """What a look at the data turned up, gathered so that the user hears all of it at once."""
 
+from lit_tasks.console import say
 from lit_tasks.errors import UserError
-from lit_tasks.runtime.console import say
 
 _MOST_WARNINGS_PRINTED = 50
 
@@ -41,8 +41,7 @@ class Findings:
         lines = "".join(f"\n  {fault}" for fault in faults)
         if faults and not skip:
             raise UserError(
-                f"The data has {len(faults)} problem(s):{lines}\n"
-                "Mend them, or leave them out with --data.skip_bad true."
+                f"The data has {len(faults)} problem(s):{lines}\nFix them, or leave them out with --data.skip_bad true."
             )
         if faults:
             self.skipped += faults

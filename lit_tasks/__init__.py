@@ -7,8 +7,8 @@ from lit_tasks.errors import UserError
 
 if TYPE_CHECKING:
     from lit_tasks.codec.training import Codec
-    from lit_tasks.runtime.loading import load
-    from lit_tasks.runtime.pipeline.strategy import PipelineStrategy
+    from lit_tasks.loading import load
+    from lit_tasks.strategies.pipeline.strategy import PipelineStrategy
     from lit_tasks.vision.classifier import ImageClassifier
     from lit_tasks.vision.regressor import ImageRegressor
     from lit_tasks.voice.training import VoiceLoRA
@@ -20,9 +20,9 @@ _HOMES = {
     "Codec": "lit_tasks.codec.training",
     "ImageClassifier": "lit_tasks.vision.classifier",
     "ImageRegressor": "lit_tasks.vision.regressor",
-    "PipelineStrategy": "lit_tasks.runtime.pipeline.strategy",
+    "PipelineStrategy": "lit_tasks.strategies.pipeline.strategy",
     "VoiceLoRA": "lit_tasks.voice.training",
-    "load": "lit_tasks.runtime.loading",
+    "load": "lit_tasks.loading",
 }
 
 

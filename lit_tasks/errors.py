@@ -1,4 +1,4 @@
-"""The error for whatever the user can mend, and helpers that word it."""
+"""The error for whatever the user can fix, and helpers that word it."""
 
 import math
 import re

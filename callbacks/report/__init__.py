@@ -9,11 +9,11 @@ import lightning
 
 from callbacks.report import codec, images, listening, page
 from lit_tasks.codec.task import CodecTask
+from lit_tasks.console import say
 from lit_tasks.errors import UserError
+from lit_tasks.files import write_text
 from lit_tasks.media.listening import LISTEN
-from lit_tasks.runtime.atomic import write_text
-from lit_tasks.runtime.console import say
-from lit_tasks.runtime.task import Task
+from lit_tasks.task import Task
 from lit_tasks.vision.task import ImageTask
 from lit_tasks.voice.base import DEMO
 
@@ -33,18 +33,18 @@ class RunReport(lightning.Callback):
             trainer.datamodule.save_split(Path(trainer.default_root_dir) / "split.csv")
 
     def on_train_epoch_end(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
-        self._write_scores(trainer, task)
+        self._write_metrics(trainer, task)
         if time.monotonic() > self._next_report:
             self._write_report(trainer, task, "Training was still going on when this was written.")
 
     def on_fit_end(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
-        self._write_scores(trainer, task)
+        self._write_metrics(trainer, task)
         if (path := self._write_report(trainer, task)) is None:
             return
         if isinstance(task, Task) and task.best is not None:
-            scores, baseline = task.best["scores"], task.best["scores"].get(task.monitor.replace("val/", "baseline/"))
+            metrics, baseline = task.best["scores"], task.best["scores"].get(task.monitor.replace("val/", "baseline/"))
             beside = "" if baseline is None else f"; {task.baseline_phrase} scores {baseline:.4g}"
-            say(f"Best {task.monitor}: {scores[task.monitor]:.4g}, in epoch {scores['epoch']}{beside}.")
+            say(f"Best {task.monitor}: {metrics[task.monitor]:.4g}, in epoch {metrics['epoch']}{beside}.")
         say(f"Report: {path}")
 
     def on_exception(
@@ -54,12 +54,12 @@ class RunReport(lightning.Callback):
         if self._next_report and isinstance(exception, UserError | SystemExit):
             reason = "It was asked to." if isinstance(exception, SystemExit) else str(exception)
             try:
-                self._write_scores(trainer, task)
+                self._write_metrics(trainer, task)
                 self._write_report(trainer, task, f"Training stopped early. {reason}")
             except UserError as error:
                 say(str(error))  # the error that stopped the run is the one to raise
 
-    def _write_scores(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
+    def _write_metrics(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
         if trainer.is_global_zero and isinstance(task, Task) and task.best is not None:
             write_text(
                 Path(trainer.default_root_dir) / "metrics.json", json.dumps(task.best["scores"], indent=2) + "\n"
@@ -73,7 +73,7 @@ class RunReport(lightning.Callback):
         if task.best is None:
             sections.append(page.paragraph("No validation has finished, so there are no scores."))
         else:
-            sections.append(page.scores_section(task))
+            sections.append(page.metrics_section(task))
             if comparisons := task.best["review"].get(LISTEN):
                 if task.hparams.get("base") == DEMO:
                     sections.append(page.paragraph(_NOISY_DEMO, "status"))

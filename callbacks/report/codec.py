@@ -6,10 +6,10 @@ from lit_tasks.codec.task import CodecTask
 
 def sections(task: CodecTask) -> list[Html]:
     assert task.best is not None
-    scores, review, shape = task.best["scores"], task.best["review"], task.generator.shape
-    names = [name for name in task.headline_scores if name != "codebook_usage"]
+    metrics, review, shape = task.best["scores"], task.best["review"], task.generator.shape
+    names = [name for name in task.headline_metrics if name != "codebook_usage"]
     by_bandwidth = (
-        [f"{kbps:g}", count, *(number(scores.get(f"val/{name}/{kbps:g}kbps")) for name in names)]
+        [f"{kbps:g}", count, *(number(metrics.get(f"val/{name}/{kbps:g}kbps")) for name in names)]
         for count, kbps in zip(shape.levels, task.bandwidths, strict=True)
     )
     coverage = f"Scored on {review['clips']} clip(s) at {shape.sample_rate} Hz."

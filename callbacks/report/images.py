@@ -111,7 +111,7 @@ def _predicted_against_true(names: list[str], review: dict[str, Any], task: Imag
     if len(names) > _MOST_PLOTS:
         parts.append(paragraph(f"The first {_MOST_PLOTS} of {len(names)} targets are drawn."))
     if len(names) > 1 and task.best is not None:
-        keys = [*(f"val/{score}" for score in task.headline_scores), "baseline/rmse"]
+        keys = [*(f"val/{score}" for score in task.headline_metrics), "baseline/rmse"]
         rows = ([name, *(number(task.best["scores"].get(f"{key}/{name}")) for key in keys)] for name in names)
         parts.append(table(["Target", *keys], rows))
     return section("Predicted against true", *parts)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from html import escape
 from typing import Any
 
-from lit_tasks.runtime.task import Task
+from lit_tasks.task import Task
 
 # Every rule is under one class, so that a notebook can show the page without taking on its looks.
 _STYLE = """
@@ -134,17 +134,17 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
-def scores_section(task: Task) -> Html:
+def metrics_section(task: Task) -> Html:
     assert task.best is not None
-    scores = task.best["scores"]
+    metrics = task.best["scores"]
     rows = [
         (
             tag("td", f"val/{name}", tag("small", _MEANINGS.get(re.sub(r"\d+_", "_", name), ""))),
-            *(number(scores.get(f"{stage}/{name}")) for stage in ("val", "baseline")),
+            *(number(metrics.get(f"{stage}/{name}")) for stage in ("val", "baseline")),
         )
-        for name in task.headline_scores
+        for name in task.headline_metrics
     ]
-    best = f"The best checkpoint, by {task.monitor}, is from epoch {scores['epoch']} (step {scores['step']})."
+    best = f"The best checkpoint, by {task.monitor}, is from epoch {metrics['epoch']} (step {metrics['step']})."
     return section("Scores", paragraph(best), table(("Score", "Best checkpoint", task.baseline_name), rows))
 
 
@@ -171,7 +171,7 @@ def curves_section(task: Task) -> Html:
         return plot(f"{name} by {axis}", draw)
 
     measured = {name.partition("/")[2] for row in task.history for name in row}
-    return section("Curves", *(curves(name) for name in task.curve_scores if name in measured))
+    return section("Curves", *(curves(name) for name in task.curve_metrics if name in measured))
 
 
 def data_section(notes: list[str], skipped: list[str]) -> Html:

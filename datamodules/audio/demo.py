@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from datamodules.cache import cache_folder
+from lit_tasks.files import cache_folder
 from lit_tasks.media.wav import write_wav
 
 _RATE = 8000

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from datamodules.findings import Findings
 from lit_tasks.errors import UserError
+from lit_tasks.files import read_text
 from lit_tasks.media.audio import is_audio_name
 from lit_tasks.media.files import files_under, readable_name, spellings
-from lit_tasks.runtime.text import read_text
 
 MAX_FILES = 5_000_000
 _LIST_SUFFIXES = (".txt", ".list", ".lst", ".scp", ".m3u", ".m3u8", ".csv", ".tsv", ".flist")

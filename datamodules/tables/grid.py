@@ -17,8 +17,9 @@ from typing import Any
 from datamodules.findings import Findings
 from datamodules.tables.finder import ImageFinder
 from lit_tasks.errors import UserError, first_line, install_hint, listed
+from lit_tasks.files import read_limited, unix_lines, without_formula_guard
 from lit_tasks.media.images import EXTENSIONS, is_image_name
-from lit_tasks.runtime.text import decode_unicode, read_limited, unix_lines, without_formula_guard
+from schedule_model.text import decode_unicode
 
 MAX_MEGABYTES = 512
 MAX_COLUMNS = 20_000
@@ -93,7 +94,7 @@ def _text_rows(text: str, separator: str, path: Path | None = None) -> Iterator[
             start = reader.line_num + 1
     except csv.Error as error:
         if path is not None:
-            raise UserError(f"{path}, line {start}: {error}. Mend the quoting.") from error
+            raise UserError(f"{path}, line {start}: {error}. Fix the quoting.") from error
 
 
 def _split_at_spaces(line: str) -> list[str]:

@@ -6,9 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from datamodules.cache import cache_folder
-from lit_tasks.runtime.atomic import write_bytes, write_text
-from lit_tasks.runtime.text import csv_text
+from lit_tasks.files import cache_folder, csv_text, write_bytes, write_text
 
 _SIDE = 64
 _COLOURS = {"apple": (205, 45, 45), "lemon": (230, 210, 60), "lime": (120, 200, 60), "plum": (110, 55, 160)}

@@ -19,10 +19,9 @@ from datamodules.vision.dataset import ImageDataset, collate
 from datamodules.vision.sample import PackedSamples, Sample
 from datamodules.vision.splits import make_split
 from lit_tasks.errors import UserError, check_range
+from lit_tasks.files import PathLike, csv_text, write_text
 from lit_tasks.media.files import files_under
 from lit_tasks.media.images import is_image_name
-from lit_tasks.runtime.atomic import PathLike, write_text
-from lit_tasks.runtime.text import csv_text
 from lit_tasks.vision.batches import Labels
 from lit_tasks.vision.preprocessing import Preprocessing
 from lit_tasks.vision.task import ImageTask
@@ -163,7 +162,7 @@ class ImageDataModule(DataModule):
         self._input = Path(input).expanduser()
         return self
 
-    def survey(self, stage: str) -> None:
+    def scan(self, stage: str) -> None:
         if stage == "predict":
             self.samples["predict"] = self._inputs_to_predict()
             return

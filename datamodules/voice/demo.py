@@ -6,11 +6,10 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from datamodules.cache import cache_folder
 from datamodules.voice.layout import Layout
 from datamodules.voice.prepare import prepare_voice
+from lit_tasks.files import cache_folder, write_bytes, write_text
 from lit_tasks.media.wav import write_wav
-from lit_tasks.runtime.atomic import write_bytes, write_text
 from lit_tasks.voice.versions import SIZES
 
 _RATE = 24_000

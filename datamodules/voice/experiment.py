@@ -13,18 +13,16 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from datamodules.cache import cache_folder
 from datamodules.checking import Outcome, check_files
 from datamodules.findings import Findings
 from datamodules.voice.buckets import length_fault
 from datamodules.voice.layout import Layout
+from lit_tasks.console import progress
 from lit_tasks.errors import UnreadableFile, UserError, listed
+from lit_tasks.files import cache_folder, read_text, write_bytes
 from lit_tasks.media.audio import Recording
 from lit_tasks.media.files import visible_entries
 from lit_tasks.media.wav import to_pcm
-from lit_tasks.runtime.atomic import write_bytes
-from lit_tasks.runtime.console import progress
-from lit_tasks.runtime.text import read_text
 from lit_tasks.voice.batches import Clip, analyse
 from lit_tasks.voice.text.symbols import IDS
 from lit_tasks.voice.versions import STORED_HOP, STORED_RATE, Version

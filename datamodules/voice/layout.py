@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_tasks.errors import UserError
-from lit_tasks.runtime.atomic import write_text
-from lit_tasks.runtime.text import read_text
+from lit_tasks.files import read_text, write_text
 
 _FORMAT_VERSION = 1
 

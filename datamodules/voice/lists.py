@@ -9,10 +9,11 @@ from itertools import chain, islice
 from pathlib import Path, PureWindowsPath
 
 from lit_tasks.errors import UserError, listed
+from lit_tasks.files import read_limited, unix_lines
 from lit_tasks.media.audio import is_audio_name
 from lit_tasks.media.files import files_under, readable_name, spellings, visible_entries
-from lit_tasks.runtime.text import decode_unicode, read_limited, unix_lines
 from lit_tasks.voice.text import LANGUAGES, language_code
+from schedule_model.text import decode_unicode
 
 MAX_CLIPS = 500_000
 _MAX_MEGABYTES = 200

@@ -19,8 +19,7 @@ from datamodules.voice.inputs import find_sources
 from datamodules.voice.layout import Layout
 from datamodules.voice.lists import Finder
 from lit_tasks.errors import UserError, check_range
-from lit_tasks.runtime.atomic import PathLike, write_text
-from lit_tasks.runtime.text import csv_text
+from lit_tasks.files import PathLike, csv_text, write_text
 from lit_tasks.voice.encoder import DEFAULT_ENCODER
 from lit_tasks.voice.task import Speaker, VoiceTask
 from lit_tasks.voice.versions import VERSIONS, Version
@@ -116,7 +115,7 @@ class VoiceDataModule(DataModule):
         self.predicted = Path(input).expanduser()
         return self
 
-    def survey(self, stage: str) -> None:
+    def scan(self, stage: str) -> None:
         if stage == "predict":
             self._find_recordings()
             return

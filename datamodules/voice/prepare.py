@@ -16,13 +16,12 @@ from datamodules.findings import Findings
 from datamodules.voice.buckets import length_fault
 from datamodules.voice.layout import Layout
 from datamodules.voice.lists import Entry, Finder
+from lit_tasks.console import progress, say
+from lit_tasks.device import trying_device
 from lit_tasks.errors import UnreadableFile, UserError, listed
+from lit_tasks.files import PathLike, csv_text, read_text, remove_unfinished, replacing, write_text
 from lit_tasks.media.audio import AudioInfo, inspect_audio, length_at, read_audio
 from lit_tasks.media.files import readable_name
-from lit_tasks.runtime.atomic import PathLike, remove_unfinished, replacing, write_text
-from lit_tasks.runtime.console import progress, say
-from lit_tasks.runtime.device import trying_device
-from lit_tasks.runtime.text import csv_text, read_text
 from lit_tasks.voice.encoder import DEFAULT_ENCODER, SpeechEncoder, encoder_input, is_same_encoder, stored_pcm
 from lit_tasks.voice.text import read_aloud, require_language
 from lit_tasks.voice.text.reading import Reading

@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from lit_tasks.codec.architecture import Architecture
+from lit_tasks.codec.networks.architecture import Architecture
 from lit_tasks.errors import UnreadableFile
 from lit_tasks.media.audio import MAX_HOURS, MAX_RATE, MIN_RATE, length_at
 

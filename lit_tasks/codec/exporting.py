@@ -8,17 +8,17 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from lit_tasks.checkpoint import own_entry, read_checkpoint, refuse_checkpoint_as_output
 from lit_tasks.codec import names
-from lit_tasks.codec.architecture import Architecture
-from lit_tasks.codec.discriminators import Panel
-from lit_tasks.codec.generator import Generator
+from lit_tasks.codec.networks.architecture import Architecture
+from lit_tasks.codec.networks.discriminators import DiscriminatorConfig
+from lit_tasks.codec.networks.seanet import SEANet
 from lit_tasks.codec.task import CodecTask
+from lit_tasks.console import say
 from lit_tasks.errors import UserError
-from lit_tasks.runtime import private
-from lit_tasks.runtime.atomic import write_bytes, write_text
-from lit_tasks.runtime.checkpoint import own_entry, read_checkpoint, refuse_checkpoint_as_output
-from lit_tasks.runtime.console import say
-from lit_tasks.runtime.weights import write_tensors
+from lit_tasks.files import write_bytes, write_text
+from lit_tasks.training import private
+from lit_tasks.weights import write_tensors
 
 Weights = dict[str, Tensor]
 _LATEST = "latest.pth"
@@ -70,7 +70,7 @@ def _say_how_to_load(shape: Architecture) -> None:
 def _latest(task: CodecTask, saved: dict[str, Any] | None, prefix: str) -> dict[str, Any]:
     if saved is None or not saved.get("optimizer_states"):
         raise UserError(f"{_LATEST} holds the optimizers too, so it is exported from a whole training checkpoint.")
-    if task.panel != Panel():
+    if task.discriminator_config != DiscriminatorConfig():
         raise UserError(f"{_LATEST} needs AcademiCodec's own discriminators. Another name exports the generator alone.")
     # The optimizers belong with the weights that were being trained, not with their average.
     trained = saved["state_dict"] | own_entry(saved).get("shadows", {}).get("weights", {}).get("training", {})
@@ -80,7 +80,7 @@ def _latest(task: CodecTask, saved: dict[str, Any] | None, prefix: str) -> dict[
     for family, members in task.discriminators.items():
         own = members.state_dict()
         content[family] = _renamed(own, {key: names.academicodec_discriminator_name(key) for key in own}, prefix)
-    for place, size in enumerate(task.panel.stft_sizes):
+    for place, size in enumerate(task.discriminator_config.stft_sizes):
         content["stft_disc"][f"{prefix}discriminators.{place}.spec_transform.window"] = torch.hann_window(size)
     options, (first, second) = task.options, task.options.betas
     for side, part, state in zip("gd", (task.generator, task.discriminators), saved["optimizer_states"], strict=True):
@@ -93,7 +93,7 @@ def _latest(task: CodecTask, saved: dict[str, Any] | None, prefix: str) -> dict[
     return content
 
 
-def _write_for_transformers(generator: Generator, output: Path) -> list[Path]:
+def _write_for_transformers(generator: SEANet, output: Path) -> list[Path]:
     shape = generator.shape
     _require(shape, "transformers", code_size=None, lstm_layers=max(shape.lstm_layers, 1))
     file = output if output.suffix.lower() == ".safetensors" else output / "model.safetensors"

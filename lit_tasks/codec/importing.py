@@ -12,16 +12,16 @@ import yaml
 from torch import Tensor, nn
 
 from lit_tasks import recipes
+from lit_tasks.checkpoint import ENTRY
 from lit_tasks.codec import names
-from lit_tasks.codec.architecture import Architecture, bit_rate
+from lit_tasks.codec.networks.architecture import Architecture, bit_rate
 from lit_tasks.codec.training import Codec
+from lit_tasks.console import say
 from lit_tasks.errors import UserError, listed
-from lit_tasks.runtime import private
-from lit_tasks.runtime.checkpoint import ENTRY
-from lit_tasks.runtime.console import say
-from lit_tasks.runtime.loading import task_from
-from lit_tasks.runtime.text import read_text
-from lit_tasks.runtime.weights import bare_weights, read_tensors, weights_file
+from lit_tasks.files import read_text
+from lit_tasks.loading import task_from
+from lit_tasks.training import private
+from lit_tasks.weights import bare_weights, read_tensors, weights_file
 
 Weights = dict[str, Tensor]
 _RECIPES = ("soundstream-24k-240d", "encodec-24k-240d", "encodec-16k-320d", "encodec-24k-32d")

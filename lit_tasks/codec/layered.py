@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from lit_tasks.codec.objective import Objective
-from lit_tasks.codec.quantizer import ResidualQuantizer
+from lit_tasks.codec.losses import CodecLoss
+from lit_tasks.codec.networks.quantizer import ResidualQuantizer
 from schedule_model import LayeredModel
 
 if TYPE_CHECKING:
@@ -44,5 +44,5 @@ class _Quantized(nn.Module):
         return quantized
 
 
-def _reconstruction_loss(objective: Objective, output: Tensor, audio: Tensor) -> Tensor:
+def _reconstruction_loss(objective: CodecLoss, output: Tensor, audio: Tensor) -> Tensor:
     return objective.to(output.device).reconstruction(audio.float(), output[..., : audio.shape[-1]].float())

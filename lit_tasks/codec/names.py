@@ -2,8 +2,8 @@
 
 import re
 
-from lit_tasks.codec.generator import Generator
-from lit_tasks.codec.layers import Conv, Up
+from lit_tasks.codec.networks.layers import Conv, Up
+from lit_tasks.codec.networks.seanet import SEANet
 
 _TRANSFORMERS_LEAVES = {
     "weight_g": "parametrizations.weight.original0",
@@ -19,7 +19,7 @@ def own_name(theirs: str) -> str:
     return re.sub(r"\.(conv|convtr|vq|_?codebook)(?=\.)", "", theirs)
 
 
-def academicodec_names(generator: Generator) -> dict[str, str]:
+def academicodec_names(generator: SEANet) -> dict[str, str]:
     names = {}
     for key in generator.state_dict():
         owner, _, leaf = key.rpartition(".")
@@ -36,7 +36,7 @@ def academicodec_discriminator_name(key: str) -> str:
     return f"discriminators.{owner}.conv.{leaf}"
 
 
-def transformers_names(generator: Generator) -> dict[str, str]:
+def transformers_names(generator: SEANet) -> dict[str, str]:
     def renamed(name: str) -> str:
         name = re.sub(r"\.(conv\.conv|convtr\.convtr)\.", ".conv.", name)
         owner, _, leaf = (

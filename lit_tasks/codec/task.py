@@ -8,25 +8,25 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from lit_tasks.codec import jobs
-from lit_tasks.codec.architecture import Architecture
-from lit_tasks.codec.discriminators import Panel, make_discriminators, set_unit_gains
-from lit_tasks.codec.generator import Generator
-from lit_tasks.codec.objective import Objective
+from lit_tasks.checkpoint import ENTRY, own_entry, plain
+from lit_tasks.codec import files
+from lit_tasks.codec.losses import CodecLoss
+from lit_tasks.codec.networks.architecture import Architecture
+from lit_tasks.codec.networks.discriminators import DiscriminatorConfig, make_discriminators, set_unit_gains
+from lit_tasks.codec.networks.seanet import SEANet
+from lit_tasks.codec.networks.streaming import Stream, decoding_stream, encoding_stream
 from lit_tasks.codec.options import Options
-from lit_tasks.codec.streaming import Stream, decoding_stream, encoding_stream
+from lit_tasks.console import say
 from lit_tasks.errors import UserError, check_choice
-from lit_tasks.runtime.atomic import PathLike
-from lit_tasks.runtime.averaging import Shadows
-from lit_tasks.runtime.checkpoint import ENTRY, own_entry, plain
-from lit_tasks.runtime.console import say
-from lit_tasks.runtime.task import Task
+from lit_tasks.files import PathLike
+from lit_tasks.task import Task
+from lit_tasks.training.ema import EMAWeights
 
 if TYPE_CHECKING:
     from schedule_model import LayeredModel
 
 _SHAPE_OPTIONS = [field.name for field in dataclasses.fields(Architecture)]
-_PANEL_OPTIONS = [field.name for field in dataclasses.fields(Panel)]
+_DISCRIMINATOR_OPTIONS = [field.name for field in dataclasses.fields(DiscriminatorConfig)]
 
 
 class CodecTask(Task):
@@ -36,7 +36,7 @@ class CodecTask(Task):
     export_formats = ("academicodec", "safetensors")
     baseline_name = "Noise of the same level"
     free_options = Task.free_options | {"init_from", "pesq"}
-    inferred_options = frozenset(_SHAPE_OPTIONS + _PANEL_OPTIONS)
+    inferred_options = frozenset(_SHAPE_OPTIONS + _DISCRIMINATOR_OPTIONS)
 
     def __init__(
         self,
@@ -124,8 +124,8 @@ class CodecTask(Task):
         self._asked = {name: given[name] for name in self.inferred_options if given[name] is not None}
         self._init_from: str | None = given["init_from"]
         self._blueprint: dict[str, Any] | None = None
-        self._shadows = Shadows(self, "generator.")
-        self.generator: Generator
+        self.ema = EMAWeights(self, "generator.")
+        self.generator: SEANet
         self.discriminators: nn.ModuleDict
         # A checkpoint may yet replace the weights of `init_from`, which by then may be gone.
         if init_from is None:
@@ -136,11 +136,11 @@ class CodecTask(Task):
         return "val/mel_distance"
 
     @property
-    def headline_scores(self) -> list[str]:
+    def headline_metrics(self) -> list[str]:
         return ["mel_distance", "stoi", *["pesq"] * self.options.pesq, "si_snr", "codebook_usage"]
 
     @property
-    def curve_scores(self) -> list[str]:
+    def curve_metrics(self) -> list[str]:
         training = [f"{name}_loss" for name in ("reconstruction", "commit", "adversarial", "feature", "discriminator")]
         return ["mel_distance", "stoi", "codebook_usage", *training]
 
@@ -150,16 +150,20 @@ class CodecTask(Task):
 
     def rebuild(self, blueprint: dict[str, Any]) -> None:
         shape = Architecture(**{name: blueprint[name] for name in _SHAPE_OPTIONS if name in blueprint})
-        self.panel = Panel(**{name: blueprint[name] for name in _PANEL_OPTIONS if name in blueprint})
-        self._blueprint = json.loads(json.dumps(dataclasses.asdict(shape) | dataclasses.asdict(self.panel)))
-        self.generator, self.discriminators = Generator(shape), make_discriminators(self.panel)
-        self.objective = Objective(shape.sample_rate, self.options)
+        self.discriminator_config = DiscriminatorConfig(
+            **{name: blueprint[name] for name in _DISCRIMINATOR_OPTIONS if name in blueprint}
+        )
+        self._blueprint = json.loads(
+            json.dumps(dataclasses.asdict(shape) | dataclasses.asdict(self.discriminator_config))
+        )
+        self.generator, self.discriminators = SEANet(shape), make_discriminators(self.discriminator_config)
+        self.objective = CodecLoss(shape.sample_rate, self.options)
         if self.options.init == "gain":
             self.generator.set_unit_gains()
             set_unit_gains(self.discriminators)
         self.to(self.device).train(self.training)
 
-    def built(self) -> Generator:
+    def built(self) -> SEANet:
         """Return the generator, reading `init_from` if nothing has built it yet."""
         if self._blueprint is None:
             self._inherit(str(self._init_from))
@@ -184,7 +188,7 @@ class CodecTask(Task):
                 )
         self.rebuild(found | self._asked)
         self.generator.load_state_dict(source.generator.state_dict(), strict=False)  # the codebooks' number may differ
-        if self.panel == source.panel:
+        if self.discriminator_config == source.discriminator_config:
             self.discriminators.load_state_dict(source.discriminators.state_dict())
         say(f"Starting from the weights of {name}.")
 
@@ -226,13 +230,13 @@ class CodecTask(Task):
         self, input: PathLike, output: PathLike, bandwidth: float | None = None, format: str | None = None
     ) -> list[Path]:
         """Do what `lightning encode` does, and return the files written."""
-        return jobs.encode_files(self.built(), Path(input), Path(output), bandwidth, format)
+        return files.encode_files(self.built(), Path(input), Path(output), bandwidth, format)
 
     def decode_files(
         self, input: PathLike, output: PathLike, bandwidth: float | None = None, sample_rate: int | None = None
     ) -> list[Path]:
         """Do what `lightning decode` does, and return the files written."""
-        return jobs.decode_files(self.built(), Path(input), Path(output), bandwidth, sample_rate)
+        return files.decode_files(self.built(), Path(input), Path(output), bandwidth, sample_rate)
 
     def export(self, format: str, output: Path, checkpoint: Path | None = None, plain_keys: bool = False) -> list[Path]:
         from lit_tasks.codec import exporting
@@ -249,10 +253,10 @@ class CodecTask(Task):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[ENTRY]["shadows"] = self._shadows.save(checkpoint["state_dict"])
+        checkpoint[ENTRY]["shadows"] = self.ema.save(checkpoint["state_dict"])
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        self._shadows.reset()
+        self.ema.reset()
         if self.fitting and "shadows" in checkpoint[ENTRY]:
-            self._shadows.load(checkpoint["state_dict"], checkpoint[ENTRY]["shadows"])
+            self.ema.load(checkpoint["state_dict"], checkpoint[ENTRY]["shadows"])

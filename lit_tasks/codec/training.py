@@ -10,16 +10,15 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
-from lit_tasks.codec.quantizer import perplexity
-from lit_tasks.codec.scores import require_pesq
+from lit_tasks.checkpoint import own_entry
+from lit_tasks.codec.metrics import Validation, require_pesq
+from lit_tasks.codec.networks.quantizer import perplexity
 from lit_tasks.codec.task import CodecTask
-from lit_tasks.codec.validation import Validation
+from lit_tasks.console import progress, say
+from lit_tasks.distributed import copy_from_first_rank, rank_of_ranks
 from lit_tasks.errors import UserError
-from lit_tasks.runtime.allocator import keep_freed_memory, release_freed_memory
-from lit_tasks.runtime.checkpoint import own_entry
-from lit_tasks.runtime.console import progress, say
-from lit_tasks.runtime.distributed import copy_from_first_rank, rank_of_ranks
-from lit_tasks.runtime.manual import ManualSteps
+from lit_tasks.training.allocator import keep_freed_memory, release_freed_memory
+from lit_tasks.training.manual import ManualSteps
 
 # With fewer, k-means fits its sample so well that the later codebooks start far too small.
 _VECTORS_AN_ENTRY = 8
@@ -46,8 +45,8 @@ class Codec(CodecTask):
             require_pesq()
         if stage == "fit":
             if self.trainer.global_step == 0:
-                self._shadows.reset()
-            self._shadows.show_training_weights()  # the same Trainer may be going on after an earlier fit
+                self.ema.reset()
+            self.ema.show_training_weights()  # the same Trainer may be going on after an earlier fit
 
     def configure_optimizers(self) -> Any:
         optimizers = self.make_optimizers()
@@ -120,7 +119,7 @@ class Codec(CodecTask):
             yield audio.roll(int(torch.randint(audio.shape[-1], (), generator=random)), -1)
 
     def _check_length(self, audio: Tensor) -> None:
-        needed = max((*self.panel.stft_sizes, *self.panel.periods), default=1)
+        needed = max((*self.discriminator_config.stft_sizes, *self.discriminator_config.periods), default=1)
         if audio.shape[-1] < needed:
             raise UserError(
                 f"The discriminators need segments of {needed} samples, and these have {audio.shape[-1]}. "
@@ -143,7 +142,7 @@ class Codec(CodecTask):
         reconstruction, commit = self.generator(audio, *self._draw_codebooks(len(audio)))
         losses = self.objective(self.discriminators, audio, reconstruction, commit, step, steps.loss_scale())
         spread = perplexity(torch.stack([codebook.cluster_size for codebook in quantizer.codebooks])).min()
-        self.track(losses.figures | {"codebook_perplexity": spread}, len(audio))
+        self.track(losses.metrics | {"codebook_perplexity": spread}, len(audio))
         if not steps.backward(losses.proxy, batch_idx):
             return
         if step == options.discriminator_start > 1 and options.is_adversarial(step):
@@ -153,7 +152,7 @@ class Codec(CodecTask):
         with torch.autocast(self.device.type, enabled=False):
             quantizer.update(options.revive_below)
         if options.ema_decay is not None:
-            self._shadows.update_average(options.ema_decay)
+            self.ema.update_average(options.ema_decay)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         ManualSteps(self).clip(optimizer)
@@ -165,7 +164,7 @@ class Codec(CodecTask):
         self.generator.quantizer.require_started(self.generator.shape.codebooks)
         self._validation = Validation(self.generator, self.objective, self.options.pesq)
         if self.fitting:
-            self._shadows.show_average()
+            self.ema.show_average()
 
     def validation_step(self, batch: Any, batch_idx: int) -> None:
         if (validation := self._validation) is None:
@@ -178,15 +177,15 @@ class Codec(CodecTask):
     def on_validation_epoch_end(self) -> None:
         if self._validation is None:
             return
-        scores, details, review = self._validation.results("test" if self.trainer.testing else "val")
+        metrics, details, review = self._validation.results("test" if self.trainer.testing else "val")
         self._validation, options = None, self.options
         loss = (
-            options.reconstruction_weight * scores["reconstruction_loss"]
-            + options.commit_weight * scores["commit_loss"]
+            options.reconstruction_weight * metrics["reconstruction_loss"]
+            + options.commit_weight * metrics["commit_loss"]
         )
-        self.record({"loss": loss} | scores, details, review)
+        self.record({"loss": loss} | metrics, details, review)
         if self.fitting:
-            self._shadows.show_training_weights()
+            self.ema.show_training_weights()
 
     def on_test_start(self) -> None:
         self.on_validation_start()
@@ -202,7 +201,7 @@ class Codec(CodecTask):
         return self(_audio_of(batch))
 
     def on_fit_end(self) -> None:
-        self._shadows.show_average()
+        self.ema.show_average()
 
 
 def _audio_of(batch: Any) -> Tensor:

@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from lit_tasks.errors import UserError
-from lit_tasks.runtime.atomic import replacing
+from lit_tasks.files import replacing
 
 # The standard tag for the program that wrote a file. It tells our outputs from the user's recordings.
 _SIGNATURE = b"LIST" + struct.pack("<I", 22) + b"INFOISFT" + struct.pack("<I", 10) + b"lit-tasks\0"

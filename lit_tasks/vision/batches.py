@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_tasks.distributed import gather
 from lit_tasks.errors import UserError
-from lit_tasks.runtime.distributed import gather
 
 # Ours are dictionaries of "image", "target" and "index". Any other loader may yield (images, targets).
 Batch = Mapping[str, Tensor] | Sequence[Tensor] | Tensor

@@ -8,13 +8,13 @@ from torch import Tensor
 from torch.nn import functional
 from torchvision.transforms import v2
 
+from lit_tasks.checkpoint import own_entry
+from lit_tasks.console import say
 from lit_tasks.errors import UserError, check_range, listed
-from lit_tasks.runtime.checkpoint import own_entry
-from lit_tasks.runtime.console import say
-from lit_tasks.runtime.task import Scores
-from lit_tasks.vision import scores
+from lit_tasks.task import Metrics
 from lit_tasks.vision.batches import Classes, Labels
-from lit_tasks.vision.jetson import placeholder_names
+from lit_tasks.vision.formats.jetson import placeholder_names
+from lit_tasks.vision.metrics import multi_label_metrics, single_label_metrics, top_k_accuracy
 from lit_tasks.vision.training import ImageTraining
 
 
@@ -81,7 +81,7 @@ class ImageClassifier(ImageTraining):
         return "val/balanced_accuracy" if self._balanced else "val/accuracy"
 
     @property
-    def headline_scores(self) -> list[str]:
+    def headline_metrics(self) -> list[str]:
         if self.multi_label:
             return ["f1", "accuracy", "exact_match", "loss"]
         # Top-k is always perfect unless there are more than k classes.
@@ -166,21 +166,21 @@ class ImageClassifier(ImageTraining):
             return functional.binary_cross_entropy_with_logits(outputs, smoothed, pos_weight=self._class_weights)
         return functional.cross_entropy(outputs, encoded, self._class_weights, label_smoothing=self._smoothing)
 
-    def _figures(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
+    def _batch_metrics(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
         if self.multi_label:
             return {"accuracy": ((outputs > 0) == (encoded > 0.5)).float().mean()}
         classes = encoded.argmax(1)
         return {
-            "accuracy": scores.top_k_accuracy(outputs, classes, 1),
-            "top5_accuracy": scores.top_k_accuracy(outputs, classes, 5),
+            "accuracy": top_k_accuracy(outputs, classes, 1),
+            "top5_accuracy": top_k_accuracy(outputs, classes, 5),
         }
 
-    def _score(self, logits: Tensor, targets: Tensor) -> tuple[Scores, dict[str, Any]]:
+    def _score(self, logits: Tensor, targets: Tensor) -> tuple[Metrics, dict[str, Any]]:
         if self.multi_label:
-            return scores.multi_label(logits.double(), targets)
-        return scores.single_label(logits.double(), targets, self._top_k)
+            return multi_label_metrics(logits.double(), targets)
+        return single_label_metrics(logits.double(), targets, self._top_k)
 
-    def _judge(self, outputs: Tensor, targets: Tensor, stage: str) -> tuple[Scores, Scores, dict[str, Any]]:
+    def _evaluate(self, outputs: Tensor, targets: Tensor, stage: str) -> tuple[Metrics, Metrics, dict[str, Any]]:
         result, review = self._score(outputs, targets)
         details = {
             f"{stage}/{score}/{name}": value

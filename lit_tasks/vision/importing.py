@@ -6,17 +6,17 @@ from typing import Any
 import lightning
 import torch
 
+from lit_tasks.checkpoint import ENTRY
+from lit_tasks.console import say
 from lit_tasks.errors import UserError, listed
-from lit_tasks.runtime import private
-from lit_tasks.runtime.checkpoint import ENTRY
-from lit_tasks.runtime.console import say
-from lit_tasks.runtime.loading import task_from
-from lit_tasks.runtime.weights import bare_weights, for_module, read_tensors
-from lit_tasks.vision import jetson
+from lit_tasks.loading import task_from
+from lit_tasks.training import private
 from lit_tasks.vision.backbones import from_torchvision
 from lit_tasks.vision.classifier import ImageClassifier
+from lit_tasks.vision.formats import jetson
 from lit_tasks.vision.optimization import make_optimizer, rate_factor
 from lit_tasks.vision.task import ImageTask
+from lit_tasks.weights import bare_weights, for_module, read_tensors
 
 _REQUIRED = ("arch", "num_classes", "resolution", "state_dict")
 

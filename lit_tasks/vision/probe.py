@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from lit_tasks.runtime.console import progress
+from lit_tasks.console import progress
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 

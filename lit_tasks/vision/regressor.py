@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from lit_tasks.errors import UserError, check_choice, listed
-from lit_tasks.runtime.task import Scores
-from lit_tasks.vision import scores
+from lit_tasks.task import Metrics
 from lit_tasks.vision.batches import Labels, Targets
+from lit_tasks.vision.metrics import WORST_SHOWN, log_floor, regression_metrics
 from lit_tasks.vision.training import ImageTraining
 
 _LOSSES: dict[str, Any] = {"mse": functional.mse_loss, "l1": functional.l1_loss, "huber": functional.huber_loss}
@@ -61,7 +61,7 @@ class ImageRegressor(ImageTraining):
         return "val/rmse"
 
     @property
-    def headline_scores(self) -> list[str]:
+    def headline_metrics(self) -> list[str]:
         return ["rmse", "mae", "r2", "log_rmse"]
 
     def _describe(self, labels: Labels | None) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class ImageRegressor(ImageTraining):
             "centre": centre.tolist(),
             "scale": scale.tolist(),
             "training_mean": values.mean(0).tolist(),
-            "log_floors": [scores.log_floor(column) for column in values.T],
+            "log_floors": [log_floor(column) for column in values.T],
         }
 
     def _scaling(self, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -124,21 +124,21 @@ class ImageRegressor(ImageTraining):
             return functional.smooth_l1_loss(outputs, encoded, beta=0.05)
         return self._loss(outputs, encoded)
 
-    def _figures(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
+    def _batch_metrics(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
         return {"mse": functional.mse_loss(self.answers(outputs), self.answers(encoded))}
 
-    def _judge(self, outputs: Tensor, targets: Tensor, stage: str) -> tuple[Scores, Scores, dict[str, Any]]:
+    def _evaluate(self, outputs: Tensor, targets: Tensor, stage: str) -> tuple[Metrics, Metrics, dict[str, Any]]:
         predicted, floors = self.answers(outputs), self.fact("log_floors")
         encoded = self._encode(targets)
-        result = {"loss": float(self._loss(outputs, encoded))} | scores.regression(predicted, targets, floors)
+        result = {"loss": float(self._loss(outputs, encoded))} | regression_metrics(predicted, targets, floors)
         mean = torch.tensor(self.fact("training_mean"), dtype=torch.float64).expand_as(targets)
-        details = {f"baseline/{name}": value for name, value in scores.regression(mean, targets, floors).items()}
+        details = {f"baseline/{name}": value for name, value in regression_metrics(mean, targets, floors).items()}
         for place, target in enumerate(self.names if len(self.names) > 1 else ()):
             one = slice(place, place + 1)
             for prefix, values in ((stage, predicted), ("baseline", mean)):
-                own = scores.regression(values[:, one], targets[:, one], floors[one])
+                own = regression_metrics(values[:, one], targets[:, one], floors[one])
                 details |= {f"{prefix}/{name}/{target}": value for name, value in own.items()}
-        worst = (outputs - encoded).abs().amax(1).argsort(descending=True, stable=True)[: scores.WORST_SHOWN]
+        worst = (outputs - encoded).abs().amax(1).argsort(descending=True, stable=True)[:WORST_SHOWN]
         return result, details, {"predicted": predicted, "true": targets.float(), "worst": worst.tolist()}
 
     def forward(self, images: Tensor) -> Tensor:

@@ -8,19 +8,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor, nn
 
+from lit_tasks.checkpoint import ENTRY, own_entry, plain
+from lit_tasks.console import say
 from lit_tasks.errors import UserError, check_choice
-from lit_tasks.runtime.averaging import Shadows
-from lit_tasks.runtime.checkpoint import ENTRY, own_entry, plain
-from lit_tasks.runtime.console import say
-from lit_tasks.runtime.task import Task
-from lit_tasks.runtime.weights import for_module
-from lit_tasks.vision import backbones, exports
+from lit_tasks.task import Task
+from lit_tasks.training.ema import EMAWeights
+from lit_tasks.vision import backbones
 from lit_tasks.vision.batches import Collector, Labels
 from lit_tasks.vision.blocks import blocks_of
+from lit_tasks.vision.formats import exports
 from lit_tasks.vision.lora import add_lora
 from lit_tasks.vision.network import ImageNetwork
 from lit_tasks.vision.options import Options
 from lit_tasks.vision.preprocessing import Preprocessing
+from lit_tasks.weights import for_module
 
 if TYPE_CHECKING:
     from schedule_model import LayeredModel
@@ -97,7 +98,7 @@ class ImageTask(Task):
         self.network: ImageNetwork
         self._blueprint: dict[str, Any] | None = None
         self._features, self._outputs = Collector(), Collector()
-        self._shadows = Shadows(self)
+        self.ema = EMAWeights(self)
 
     @abstractmethod
     def _describe(self, labels: Labels | None) -> dict[str, Any]:
@@ -204,17 +205,17 @@ class ImageTask(Task):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[ENTRY]["shadows"] = self._shadows.save(checkpoint["state_dict"])
+        checkpoint[ENTRY]["shadows"] = self.ema.save(checkpoint["state_dict"])
         checkpoint[ENTRY]["features"] = self._features.state()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         entry = own_entry(checkpoint)
         weights = self._current_names(checkpoint["state_dict"])
-        self._shadows.reset()
+        self.ema.reset()
         if self.fitting and "shadows" in entry:
             renamed = {role: self._current_names(part) for role, part in entry["shadows"]["weights"].items()}
-            self._shadows.load(weights, entry["shadows"] | {"weights": renamed})
+            self.ema.load(weights, entry["shadows"] | {"weights": renamed})
             if entry["features"] and self.trainer.is_global_zero:
                 self._features.add(*entry["features"])
         checkpoint["state_dict"] = for_module(self, weights)
@@ -241,7 +242,7 @@ class ImageTask(Task):
             )
 
     def weight_copies(self) -> list[dict[str, Tensor]]:
-        return self._shadows.copies()
+        return self.ema.copies()
 
     def export(self, format: str, output: Path, checkpoint: Path | None = None, opset: int | None = None) -> list[Path]:
         check_choice("format", format, self.export_formats)

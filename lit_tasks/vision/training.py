@@ -9,11 +9,11 @@ import torch
 from lightning.pytorch.callbacks import WeightAveraging
 from torch import Tensor, nn
 
+from lit_tasks.distributed import copy_from_first_rank, data_share
 from lit_tasks.errors import UserError
-from lit_tasks.runtime import private
-from lit_tasks.runtime.distributed import copy_from_first_rank, data_share
-from lit_tasks.runtime.pipeline import stages_of
-from lit_tasks.runtime.task import Scores
+from lit_tasks.strategies.pipeline import stages_of
+from lit_tasks.task import Metrics
+from lit_tasks.training import private
 from lit_tasks.vision.batches import Batch, Collector, unpack
 from lit_tasks.vision.optimization import make_optimizer, rate_factor
 from lit_tasks.vision.probe import BLOCK_ROWS, fit_probe
@@ -21,7 +21,7 @@ from lit_tasks.vision.task import ImageTask
 
 _DEFAULT_EPOCHS = 10
 _REFINING_EPOCHS_ON_CPU = 2
-# The first gradients through a probed head are large, and unclipped they undo more than a short run can mend.
+# The first gradients through a probed head are large, and unclipped they undo more than a short run can fix.
 _REFINING_GRADIENT_NORM = 1.0
 
 
@@ -47,11 +47,11 @@ class ImageTraining(ImageTask):
         return self._loss(outputs, encoded)
 
     @abstractmethod
-    def _figures(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
+    def _batch_metrics(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
         """Return the batch means that are tracked beside the training loss."""
 
     @abstractmethod
-    def _judge(self, outputs: Tensor, targets: Tensor, stage: str) -> tuple[Scores, Scores, dict[str, Any]]:
+    def _evaluate(self, outputs: Tensor, targets: Tensor, stage: str) -> tuple[Metrics, Metrics, dict[str, Any]]:
         """Score a whole split on the CPU, for `record`."""
 
     def _mix(self, images: Tensor, encoded: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,8 +67,8 @@ class ImageTraining(ImageTask):
         self.adapt_to(None)  # our data modules have done this already, with their labels
         self._features.clear()
         if self.trainer.global_step == 0:
-            self._shadows.reset()
-        self._shadows.show_training_weights()  # the same Trainer may be going on after an earlier fit
+            self.ema.reset()
+        self.ema.show_training_weights()  # the same Trainer may be going on after an earlier fit
         if self._probes and any(isinstance(callback, WeightAveraging) for callback in self.trainer.callbacks):  # type: ignore[attr-defined]
             raise UserError("Lightning's WeightAveraging would average the probe away. Use --model.ema_decay.")
 
@@ -143,9 +143,9 @@ class ImageTraining(ImageTask):
         self._set_rate(batch_idx)
         images, mixed = self._mix(images, encoded)
         if stages := stages_of(self.trainer):
-            figures = stages.train_on([images], [mixed, encoded], self._microbatch_figures)
-            self.track(figures, len(images) * stages.leads)
-            return figures["loss"].clone().requires_grad_()
+            metrics = stages.train_on([images], [mixed, encoded], self._microbatch_metrics)
+            self.track(metrics, len(images) * stages.leads)
+            return metrics["loss"].clone().requires_grad_()
         try:
             outputs, auxiliary = self.network.with_auxiliary(images)
         except ValueError as error:
@@ -153,11 +153,11 @@ class ImageTraining(ImageTask):
                 raise
             raise UserError("This backbone's batch norm cannot train on one image. Raise --data.batch_size.") from error
         loss = self._loss(outputs, mixed)
-        self.track({"loss": loss} | self._figures(outputs.detach(), encoded), len(images))
+        self.track({"loss": loss} | self._batch_metrics(outputs.detach(), encoded), len(images))
         return sum((weight * self._loss(extra.float(), mixed) for weight, extra in auxiliary), loss)
 
-    def _microbatch_figures(self, outputs: Tensor, mixed: Tensor, encoded: Tensor) -> dict[str, Tensor]:
-        return {"loss": self._loss(outputs, mixed)} | self._figures(outputs.detach(), encoded)
+    def _microbatch_metrics(self, outputs: Tensor, mixed: Tensor, encoded: Tensor) -> dict[str, Tensor]:
+        return {"loss": self._loss(outputs, mixed)} | self._batch_metrics(outputs.detach(), encoded)
 
     def _collect(self, collector: Collector, values: Tensor, targets: Tensor, index: Tensor | None) -> None:
         stages = stages_of(self.trainer)
@@ -189,10 +189,10 @@ class ImageTraining(ImageTask):
                     agreed = self.trainer.strategy.broadcast(value.cpu())
                     if parameter.numel():  # in a pipeline, only the last rank has the head
                         parameter.copy_(agreed)
-                self._tally.reset()
+                self._means.reset()
                 for rows, wanted in zip(features.split(BLOCK_ROWS), encoded.split(BLOCK_ROWS), strict=True):
                     outputs = head(rows)
-                    self.track({"loss": self._loss(outputs, wanted)} | self._figures(outputs, wanted), len(rows))
+                    self.track({"loss": self._loss(outputs, wanted)} | self._batch_metrics(outputs, wanted), len(rows))
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if self.is_probe_epoch(self.current_epoch):
@@ -213,7 +213,7 @@ class ImageTraining(ImageTask):
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
         if self.options.ema_decay is not None and not self.is_probe_epoch(self.current_epoch):
-            self._shadows.update_average(self.options.ema_decay)
+            self.ema.update_average(self.options.ema_decay)
 
     def on_validation_start(self) -> None:
         self._outputs.clear()
@@ -221,12 +221,12 @@ class ImageTraining(ImageTask):
             if self._features.in_use():
                 self._solve_probe()  # a limit has cut into the probe's epoch
             self._share_statistics()
-            self._shadows.show_average()
+            self.ema.show_average()
 
     def _share_statistics(self) -> None:
         """Every rank scores, and ends with, the batch-norm statistics that the checkpoint holds."""
         if data_share(self.trainer.strategy)[1] == self.trainer.world_size:
-            copy_from_first_rank(self._shadows.statistics())
+            copy_from_first_rank(self.ema.statistics())
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         images, targets, index = self._unpack(batch)
@@ -240,12 +240,12 @@ class ImageTraining(ImageTask):
         self._outputs.clear()
         if not outputs.isfinite().all():
             raise self._diverged(f"The network's outputs are not finite after step {self.global_step}")
-        scores, details, review = self._judge(outputs, targets, "test" if self.trainer.testing else "val")
-        self.record(scores, details, review | {"index": index})
+        metrics, details, review = self._evaluate(outputs, targets, "test" if self.trainer.testing else "val")
+        self.record(metrics, details, review | {"index": index})
         if self.trainer.state.fn == "fit":
             if self.improved and self._probes:
-                self._shadows.keep_as_best()
-            self._shadows.show_training_weights()
+                self.ema.keep_as_best()
+            self.ema.show_training_weights()
 
     def on_test_start(self) -> None:
         self._outputs.clear()
@@ -265,7 +265,7 @@ class ImageTraining(ImageTask):
         if not self._validated and self._features.in_use():
             self._solve_probe()
         self._share_statistics()
-        self._shadows.gather_shards()
+        self.ema.gather_shards()
 
     def on_fit_end(self) -> None:
-        self._shadows.show_best()
+        self.ema.show_best()

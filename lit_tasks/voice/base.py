@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_tasks.console import say
 from lit_tasks.errors import UserError, listed
-from lit_tasks.runtime.console import say
 from lit_tasks.voice import files
 from lit_tasks.voice.encoder import DEFAULT_ENCODER
 from lit_tasks.voice.networks.synthesizer import Synthesizer
@@ -71,8 +71,8 @@ def _read(path: Path, version: Version, size: str) -> tuple[dict[str, Tensor], d
     # The two versions have the same shapes, so nothing later would notice the wrong one.
     known = published or files.mark_of(path) or record.get("version") or named
     if known not in (None, version.name):
-        mend = f"Use --config voice-{known}, or give" if known in VERSIONS else "Give"
-        raise UserError(f"{path} is a {known} model, and this is a {version.name} run. {mend} {version.base_file}.")
+        remedy = f"Use --config voice-{known}, or give" if known in VERSIONS else "Give"
+        raise UserError(f"{path} is a {known} model, and this is a {version.name} run. {remedy} {version.base_file}.")
     if record.get("size", size) != size:
         raise UserError(f"{path} has the size '{record['size']}', and --model.size is '{size}'.")
     if not (published or record):

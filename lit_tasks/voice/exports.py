@@ -10,9 +10,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from lit_tasks.checkpoint import ENTRY
 from lit_tasks.errors import UserError
-from lit_tasks.runtime.atomic import replacing, write_bytes
-from lit_tasks.runtime.checkpoint import ENTRY
+from lit_tasks.files import replacing, write_bytes
 from lit_tasks.voice import adapters, files
 from lit_tasks.voice.networks.synthesizer import Synthesizer
 from lit_tasks.voice.versions import STORED_HOP, STORED_RATE

@@ -11,10 +11,10 @@ import safetensors
 import torch
 from torch import Tensor
 
+from lit_tasks.checkpoint import ENTRY
 from lit_tasks.errors import UserError, first_line, listed
-from lit_tasks.runtime.checkpoint import ENTRY
-from lit_tasks.runtime.weights import read_tensors
 from lit_tasks.voice.versions import VERSIONS
+from lit_tasks.weights import read_tensors
 
 EXPORT_VERSION = 1
 # What the first two bytes say, where they replace the "PK" of torch's archive.

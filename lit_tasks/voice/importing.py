@@ -6,9 +6,9 @@ from typing import Any
 
 import lightning
 
+from lit_tasks.checkpoint import ENTRY
 from lit_tasks.errors import UserError
-from lit_tasks.runtime import private
-from lit_tasks.runtime.checkpoint import ENTRY
+from lit_tasks.training import private
 from lit_tasks.voice import files
 from lit_tasks.voice.adapters import Start
 from lit_tasks.voice.training import VoiceLoRA

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lit_tasks.checkpoint import own_entry, refuse_checkpoint_as_output
+from lit_tasks.console import say
 from lit_tasks.errors import UserError, check_choice, check_range
-from lit_tasks.runtime.checkpoint import own_entry, refuse_checkpoint_as_output
-from lit_tasks.runtime.console import say
-from lit_tasks.runtime.task import Task
+from lit_tasks.task import Task
 from lit_tasks.voice import adapters, exports, files
 from lit_tasks.voice.base import DEMO, Base, load_base
 from lit_tasks.voice.encoder import DEFAULT_ENCODER, is_same_encoder
@@ -194,8 +194,8 @@ class VoiceTask(Task):
         if self.hparams["base"] is None:
             published = self.hparams["size"] == "full"
             theirs = f"GPT-SoVITS's pretrained_models/{self.version.base_file}"
-            mend = theirs if published else "the checkpoint of a run with --model.mode all"
-            raise UserError(f"LoRA needs --model.base, such as {mend}.")
+            remedy = theirs if published else "the checkpoint of a run with --model.mode all"
+            raise UserError(f"LoRA needs --model.base, such as {remedy}.")
         return load_base(self.hparams["base"], self.version, self.hparams["size"])
 
     def _assemble(self, base: Base, rank: int | None) -> None:
@@ -229,12 +229,12 @@ class VoiceTask(Task):
         if blueprint["base"] is None:
             self._assemble(Base(Synthesizer(self.version, SIZES[blueprint["size"]]), ""), None)
             return
-        source, mend = self.hparams["base"], "Give its place with --model.base (for export, --base; for load, base=)."
+        source, remedy = self.hparams["base"], "Give its place with --model.base (for export, --base; for load, base=)."
         if source != DEMO and not (source and Path(source).exists()):
-            raise UserError(f"The checkpoint leaves out its base, which is not at {source}. {mend}")
+            raise UserError(f"The checkpoint leaves out its base, which is not at {source}. {remedy}")
         base = self._load_base()
         if base.digest != blueprint["base"]:
-            raise UserError(f"{source} is not the base that the checkpoint was trained on. {mend}")
+            raise UserError(f"{source} is not the base that the checkpoint was trained on. {remedy}")
         self._assemble(base, blueprint["lora_rank"])
 
     @contextlib.contextmanager
@@ -281,8 +281,8 @@ class VoiceTask(Task):
 
     def export_name(self, format: str = "gpt-sovits", name: str | None = None, best: bool = False) -> str:
         """Name an export of the present weights, or of those that validated best."""
-        scores = self.best["scores"] if best and self.best else None
-        progress = self.progress if scores is None else [scores["epoch"] + 1, scores["step"]]
+        metrics = self.best["scores"] if best and self.best else None
+        progress = self.progress if metrics is None else [metrics["epoch"] + 1, metrics["step"]]
         return exports.file_name(format, name or self.name, self._record(), *progress)
 
     def _record(self) -> dict[str, Any]:

@@ -9,14 +9,13 @@ import torch
 import torchaudio
 from torch import Tensor
 
+from lit_tasks.checkpoint import own_entry
+from lit_tasks.distributed import gather, whole
 from lit_tasks.errors import UserError
 from lit_tasks.media.audio import fitted, length_at
 from lit_tasks.media.listening import LISTEN, comparison
-from lit_tasks.runtime import private
-from lit_tasks.runtime.allocator import keep_freed_memory, release_freed_memory
-from lit_tasks.runtime.checkpoint import own_entry
-from lit_tasks.runtime.distributed import gather
-from lit_tasks.runtime.shards import whole
+from lit_tasks.training import private
+from lit_tasks.training.allocator import keep_freed_memory, release_freed_memory
 from lit_tasks.voice import flow, synthesis
 from lit_tasks.voice.batches import Batch, Clip, analyse, collate
 from lit_tasks.voice.encoder import SpeechEncoder
@@ -30,7 +29,7 @@ _FRAMES_HEARD = 800
 
 
 class _Result(NamedTuple):
-    scores: dict[str, float]
+    metrics: dict[str, float]
     sound: Tensor | None
 
 
@@ -40,11 +39,11 @@ class VoiceLoRA(VoiceTask):
     _coin_seed = 0
 
     @property
-    def headline_scores(self) -> list[str]:
+    def headline_metrics(self) -> list[str]:
         return ["loss", "mel_distance"]
 
     @property
-    def curve_scores(self) -> list[str]:
+    def curve_metrics(self) -> list[str]:
         # Validation has no shortcut steps, whose loss is far smaller, so flow_loss is its counterpart in training.
         return ["loss", "flow_loss", "shortcut_loss", "mel_distance"]
 
@@ -95,11 +94,11 @@ class VoiceLoRA(VoiceTask):
         shortcut = coin < flow.SHORTCUT_SHARE
         features, mel = self.network(batch)
         loss = self._attempt(batch, features, mel, flow.random_draws(mel, shortcut)).loss()
-        figures = {"loss": loss, "shortcut_loss" if shortcut else "flow_loss": loss}
+        metrics = {"loss": loss, "shortcut_loss" if shortcut else "flow_loss": loss}
         if self.hparams["base"] is None:
-            figures["guide_loss"] = flow.guide_loss(features, mel, batch.mel_lengths)
-            loss = loss + figures["guide_loss"]
-        self.track(figures, len(batch.frames))
+            metrics["guide_loss"] = flow.guide_loss(features, mel, batch.mel_lengths)
+            loss = loss + metrics["guide_loss"]
+        self.track(metrics, len(batch.frames))
         return loss
 
     def _attempt(self, batch: Batch, features: Tensor, mel: Tensor, draws: flow.Draws) -> flow.Attempt:
@@ -126,7 +125,7 @@ class VoiceLoRA(VoiceTask):
             others = {} if baseline.sound is None else {"Base model": baseline.sound}
             sounds = self._without_the_network(item) | others | {"Tuned model": result.sound}
             heard = comparison(item["name"], self._render.rate, sounds)
-        self._results[index] = {"scores": result.scores, "baseline": baseline.scores, "heard": heard}
+        self._results[index] = {"scores": result.metrics, "baseline": baseline.metrics, "heard": heard}
 
     test_step = validation_step
 
@@ -143,13 +142,13 @@ class VoiceLoRA(VoiceTask):
         return self._attempt(batch, features, mel, flow.fixed_draws(mel, item["seed"]))
 
     def _score(self, item: dict[str, Any]) -> _Result:
-        scores, clip = {"loss": float(self._fixed_attempt(item).loss())}, item["clip"]
+        metrics, clip = {"loss": float(self._fixed_attempt(item).loss())}, item["clip"]
         if item["index"] >= self.hparams["val_samples"]:
-            return _Result(scores, None)
+            return _Result(metrics, None)
         mel = synthesis.resynthesise(self.network, self._reference_clip(), clip, self._sampling(item["seed"]))
-        scores["mel_distance"] = mel_distance(mel, clip.mel)
+        metrics["mel_distance"] = mel_distance(mel, clip.mel)
         audible = item["index"] < _CLIPS_HEARD and bool(mel.isfinite().all())
-        return _Result(scores, self._render(mel[:, :_FRAMES_HEARD]) if audible else None)
+        return _Result(metrics, self._render(mel[:, :_FRAMES_HEARD]) if audible else None)
 
     def _baseline(self, item: dict[str, Any]) -> _Result:
         if self.adapts:
@@ -157,10 +156,10 @@ class VoiceLoRA(VoiceTask):
                 return self._score(item)
         # With no base, the measure is a flow that stands still, and the reference's average spectrum.
         attempt, mel = self._fixed_attempt(item), item["clip"].mel
-        scores = {"loss": float(attempt._replace(prediction=torch.zeros_like(attempt.target)).loss())}
+        metrics = {"loss": float(attempt._replace(prediction=torch.zeros_like(attempt.target)).loss())}
         if item["index"] < self.hparams["val_samples"]:
-            scores["mel_distance"] = mel_distance(self._reference_clip().mel.mean(1, True).expand_as(mel), mel)
-        return _Result(scores, None)
+            metrics["mel_distance"] = mel_distance(self._reference_clip().mel.mean(1, True).expand_as(mel), mel)
+        return _Result(metrics, None)
 
     def _without_the_network(self, item: dict[str, Any]) -> dict[str, Tensor]:
         """The recording, and its own mel made audible, which is the best that any tuning could sound."""

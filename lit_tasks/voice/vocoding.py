@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lit_tasks.console import say
 from lit_tasks.errors import UserError
-from lit_tasks.runtime.console import say
 from lit_tasks.voice import files, spectra
 from lit_tasks.voice.networks.layers import normed_weight
 from lit_tasks.voice.networks.vocoders import BigVGAN, HiFiGAN, Vocoder

@@ -58,8 +58,8 @@ def run(options: list[str], recipes: Recipes) -> None:
         which = f"Row {row}" if row == args.pick else f"Row {row} is the fastest that Megatron-LM runs. It"
         show(f"\n{which} has these Megatron flags:\n{shlex.join(expressible[0].megatron_flags())}")
     if ".txt" in outputs.values() and (reason := megatron.objection(chosen.costs, chosen.layout)):
-        mend = f"Add --pick {row}, or" if expressible else "Try"
-        raise UserError(f"Row {args.pick} has no Megatron flags: {reason}. {mend} --schedule 1f1b interleaved-1f1b.")
+        remedy = f"Add --pick {row}, or" if expressible else "Try"
+        raise UserError(f"Row {args.pick} has no Megatron flags: {reason}. {remedy} --schedule 1f1b interleaved-1f1b.")
     for output, ending in outputs.items():
         _write(chosen, output, ending)
     for place, each in enumerate(ranking.plans if args.save_all else [], 1):

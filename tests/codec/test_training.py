@@ -13,7 +13,7 @@ import lit_tasks
 from callbacks import RunCheckpoints
 from datamodules import AudioFolderDataModule
 from lit_tasks import UserError, recipes
-from lit_tasks.codec.scores import Scorer
+from lit_tasks.codec.metrics import ClipMetrics
 from lit_tasks.media.audio import read_audio
 from tests import ranks
 from tests.codec.parts import FIT, SMALL_DATA, started, tiny
@@ -215,7 +215,7 @@ def test_mistakes_and_divergence_stop_the_run():
 
 
 def test_scores_are_left_out_where_they_are_undefined():
-    speech, score = torch.from_numpy(read_audio(AUDIO / "plain_16k.wav", 16000)), Scorer(16000, pesq=True)
+    speech, score = torch.from_numpy(read_audio(AUDIO / "plain_16k.wav", 16000)), ClipMetrics(16000, pesq=True)
     perfect = score(speech, speech)
     assert (perfect["mel_distance"], perfect["stoi"]) == (0, pytest.approx(1)) and perfect["pesq"] > 4.5
     assert score(speech, speech * 10)["mel_distance"] == pytest.approx(1, abs=1e-3)

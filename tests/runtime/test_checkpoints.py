@@ -12,7 +12,7 @@ import lit_tasks
 from callbacks import RunCheckpoints
 from datamodules import ImageFolderDataModule
 from lit_tasks import UserError
-from lit_tasks.runtime.atomic import replacing
+from lit_tasks.files import replacing
 from tests.helpers import CLASSIFY, checkpoint, classifier, differing, fitted, metrics, trainer
 
 IMAGES = torch.rand(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))

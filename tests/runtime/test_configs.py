@@ -3,8 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_tasks import UserError
-from lit_tasks.runtime.configs import read_config
-from lit_tasks.runtime.text import csv_text, without_formula_guard
+from lit_tasks.cli.configs import read_config
+from lit_tasks.files import csv_text, without_formula_guard
 from tests.helpers import write
 
 YAML = "data:\n  root: café 照片\ntrainer:\n  max_epochs: 3\n"

@@ -7,7 +7,7 @@ from torch import nn
 import lit_tasks
 from callbacks import RunCheckpoints, RunReport
 from datamodules.base import DataModule
-from lit_tasks.runtime.task import Task
+from lit_tasks.task import Task
 from tests.helpers import differing, metrics, trainer
 
 
@@ -20,7 +20,7 @@ class Noise:
 
 
 class Buckets(DataModule):
-    def survey(self, stage):
+    def scan(self, stage):
         self.findings.note("twelve clips")
 
     def dataset(self, split):

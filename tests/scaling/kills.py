@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from lit_tasks.runtime.checkpoint import read_checkpoint
+from lit_tasks.checkpoint import read_checkpoint
 from tests import ranks
 from tests.helpers import differing, metrics
 from tests.scaling.workloads import NAMES, command_for, final_weights, in_folder

@@ -117,21 +117,21 @@ def test_one_rank_writes_a_prediction_for_each_input(run, unbroken, colours, cou
             assert Path(f"two/{number}.wav").read_bytes() == Path(f"one/{number}.wav").read_bytes()
 
 
-class CountedSurveys(ImageFolderDataModule):
-    def survey(self, stage):
-        Path(f"surveyed-by-{self.trainer.global_rank}").touch(exist_ok=False)
-        super().survey(stage)
+class CountedScans(ImageFolderDataModule):
+    def scan(self, stage):
+        Path(f"scanned-by-{self.trainer.global_rank}").touch(exist_ok=False)
+        super().scan(stage)
 
 
-def fits_counting_surveys(root):
-    data = CountedSurveys(root)
+def fits_counting_scans(root):
+    data = CountedScans(root)
     trainer(devices=2, max_steps=1).fit(classifier(), data)
     return len(data.samples["train"])
 
 
 def test_the_data_is_checked_once_on_a_node(colours):
-    assert ranks.call(fits_counting_surveys, colours) == [21, 21]
-    assert [path.name for path in Path().glob("surveyed-*")] == ["surveyed-by-0"]
+    assert ranks.call(fits_counting_scans, colours) == [21, 21]
+    assert [path.name for path in Path().glob("scanned-*")] == ["scanned-by-0"]
 
 
 def test_faulty_data_is_named_once_and_stops_every_rank(commands):

@@ -8,7 +8,7 @@ from lightning.pytorch.strategies import ModelParallelStrategy
 
 import lit_tasks
 from datamodules import ImageFolderDataModule
-from lit_tasks.runtime.shards import is_sharded, own_part
+from lit_tasks.distributed import is_sharded, own_part
 from lit_tasks.voice.files import read_weights
 from tests import ranks
 from tests.codec.parts import tiny

@@ -13,8 +13,8 @@ import lit_tasks
 from callbacks import RunCheckpoints
 from datamodules import ImageFolderDataModule, ImageTableDataModule
 from lit_tasks import UserError
-from lit_tasks.vision import scores
 from lit_tasks.vision.batches import Collector
+from lit_tasks.vision.metrics import log_floor, regression_metrics, single_label_metrics
 from lit_tasks.vision.optimization import rate_factor
 from lit_tasks.vision.probe import fit_probe
 from tests.helpers import (
@@ -221,7 +221,7 @@ def test_sgd_follows_the_originals_update():
 
 def test_classification_scores_by_hand():
     logits = torch.tensor([[3.0, 2, 1], [3, 2, 1], [1, 3, 2], [9, 1, 2]])
-    result, review = scores.single_label(logits, torch.tensor([0, 1, 1, 1]), top_k=2)
+    result, review = single_label_metrics(logits, torch.tensor([0, 1, 1, 1]), top_k=2)
     assert (result["accuracy"], result["top2_accuracy"], result["top5_accuracy"]) == (0.5, 0.75, 1)
     assert result["balanced_accuracy"] == pytest.approx((1 + 1 / 3) / 2)
     assert review["precision"][:2].tolist() == pytest.approx([1 / 3, 1]) and review["recall"][2].isnan()
@@ -231,13 +231,13 @@ def test_classification_scores_by_hand():
 
 def test_regression_scores_by_hand():
     predicted, true = torch.tensor([[0.5], [2], [10]]), torch.tensor([[1.0], [4], [5]])
-    result = scores.regression(predicted, true, [scores.log_floor(true)])
+    result = regression_metrics(predicted, true, [log_floor(true)])
     expected = {"mse": 9.75, "rmse": math.sqrt(9.75), "mae": 2.5, "r2": 1 - 29.25 / (26 / 3), "log_rmse": 0.565952}
     assert result == pytest.approx(expected, abs=1e-6)
-    assert scores.regression(predicted * 1e-6, true * 1e-6, [None])["r2"] == pytest.approx(expected["r2"])
+    assert regression_metrics(predicted * 1e-6, true * 1e-6, [None])["r2"] == pytest.approx(expected["r2"])
     small = true / 100
-    assert scores.log_floor(small[1:]) == pytest.approx(0.04) and scores.log_floor(true - 1) is None
-    assert scores.regression(small, small, [0.04])["log_rmse"] == 0
+    assert log_floor(small[1:]) == pytest.approx(0.04) and log_floor(true - 1) is None
+    assert regression_metrics(small, small, [0.04])["log_rmse"] == 0
 
 
 @pytest.mark.parametrize("options", [{}, {"loss": "l1"}, {"loss": "huber"}, {"log_targets": True}])

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lit_tasks.errors import UserError, first_line
-from lit_tasks.runtime.weights import for_module
+from lit_tasks.weights import for_module
 
 Weights = dict[str, Tensor]
 # Sizes above this (DINOv2's 518) cost several times as much as 224 and gain little on small data sets.

@@ -3,10 +3,10 @@
 import re
 from typing import Any
 
+from lit_tasks.checkpoint import ENTRY
 from lit_tasks.errors import UserError, listed
-from lit_tasks.runtime.checkpoint import ENTRY
-from lit_tasks.runtime.weights import bare_weights, for_module, read_tensors, weights_file
 from lit_tasks.vision.backbones.base import Backbone, Weights
+from lit_tasks.weights import bare_weights, for_module, read_tensors, weights_file
 
 _AUXILIARY = ("AuxLogits.", "aux1.", "aux2.")
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from lit_tasks.errors import UserError, suggestion
-from lit_tasks.runtime.text import read_text
+from lit_tasks.files import read_text
 from lit_tasks.vision.backbones.base import Backbone, default_size, fetching
 
 

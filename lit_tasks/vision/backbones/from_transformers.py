@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_tasks.console import say
 from lit_tasks.errors import UserError, listed
-from lit_tasks.runtime.console import say
-from lit_tasks.runtime.text import read_text
+from lit_tasks.files import read_text
 from lit_tasks.vision.backbones.base import Backbone, Weights, default_size, fetching
 from lit_tasks.vision.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 

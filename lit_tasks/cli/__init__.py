@@ -1,0 +1,1 @@
+"""The command line. Nothing else in `lit_tasks` imports it."""

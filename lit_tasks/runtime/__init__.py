@@ -1,1 +1,0 @@
-"""What every workload needs in order to run, save and resume."""

@@ -1,0 +1,1 @@
+"""Lightning strategies that spread one model over several devices."""

@@ -1,0 +1,1 @@
+"""The callbacks that every task gives its Trainer. They are here since `lit_tasks` cannot import `callbacks`."""

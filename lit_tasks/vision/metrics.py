@@ -1,0 +1,103 @@
+"""Scores of a whole split at once, so that none depends on the batch size or the number of devices."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import functional
+from torchmetrics.functional import classification
+
+Metrics = dict[str, float]
+WORST_SHOWN = 24
+
+
+def top_k_accuracy(logits: Tensor, classes: Tensor, k: int) -> Tensor:
+    """Unlike torchmetrics' version this checks nothing on the host, so a training step can call it."""
+    chosen = logits.argmax(1, keepdim=True) if k == 1 else logits.topk(min(k, logits.shape[1])).indices
+    return (chosen == classes[:, None]).any(1).sum() / logits.new_full((), len(logits))
+
+
+def single_label_metrics(logits: Tensor, classes: Tensor, top_k: int) -> tuple[Metrics, dict[str, Any]]:
+    count = logits.shape[1]
+    confidence, predicted = logits.softmax(1).max(1)
+    per_class, present = _per_class(classification.multiclass_stat_scores(predicted, classes, count, average=None))
+    pairs, frequency = torch.stack([classes, predicted], 1).unique(dim=0, return_counts=True)
+    metrics = {
+        "loss": torch.nn.functional.cross_entropy(logits, classes),
+        "accuracy": top_k_accuracy(logits, classes, 1),
+        **{f"top{k}_accuracy": top_k_accuracy(logits, classes, k) for k in {5, top_k}},
+        "balanced_accuracy": per_class["recall"][present].mean(),
+    }
+    wrong = (predicted != classes).nonzero()[:, 0]
+    worst = wrong[confidence[wrong].argsort(descending=True, stable=True)][:WORST_SHOWN]
+    review = {
+        "confusion": torch.cat([pairs, frequency[:, None]], 1),  # true class, predicted class, images
+        "mistakes": [
+            {"row": row, "true": [int(classes[row])], "said": [int(predicted[row])], "sure": float(confidence[row])}
+            for row in worst.tolist()
+        ],
+    }
+    return _floats(metrics), review | per_class
+
+
+def multi_label_metrics(logits: Tensor, labels: Tensor) -> tuple[Metrics, dict[str, Any]]:
+    said, truth = (logits > 0).long(), labels.long()
+    columns = range(logits.shape[1])
+    counts = torch.stack([classification.binary_stat_scores(said[:, c], truth[:, c]) for c in columns])
+    metrics = {
+        "loss": torch.nn.functional.binary_cross_entropy_with_logits(logits, labels.to(logits.dtype)),
+        "accuracy": (said == truth).double().mean(),
+        "f1": classification.binary_f1_score(said.flatten(), truth.flatten()),
+        "exact_match": (said == truth).all(1).double().mean(),
+    }
+    sure = (logits.abs().sigmoid() * (said != truth)).amax(1)
+    worst = sure.argsort(descending=True, stable=True)[: min(WORST_SHOWN, int((sure > 0).sum()))]
+    mistakes = [
+        {"row": row, "true": _places(truth[row]), "said": _places(said[row]), "sure": float(sure[row])}
+        for row in worst.tolist()
+    ]
+    return _floats(metrics), {"mistakes": mistakes, "outcomes": counts[:, :4]} | _per_class(counts)[0]
+
+
+def _per_class(counts: Tensor) -> tuple[dict[str, Tensor], Tensor]:
+    """Precision is NaN for a class that was never predicted, and recall for one with no images."""
+    hits, false_alarms, _, _, support = counts.double().unbind(1)
+    return {"precision": hits / (hits + false_alarms), "recall": hits / support, "support": support}, support > 0
+
+
+def regression_metrics(predicted: Tensor, true: Tensor, floors: list[float | None]) -> Metrics:
+    """Score [N, K] predictions. A score that is undefined for these targets is left out.
+
+    Args:
+        predicted: In the user's units.
+        true: The same shape.
+        floors: For each target, the value below which log-RMSE counts everything alike; None where it has no log.
+    """
+    predicted, true = predicted.double().contiguous(), true.double().contiguous()
+    mse = functional.mean_squared_error(predicted.flatten(), true.flatten())
+    metrics = {
+        "mse": mse,
+        "rmse": mse.sqrt(),
+        "mae": functional.mean_absolute_error(predicted.flatten(), true.flatten()),
+    }
+    if len(true) > 1 and (spread := true.std(0)).all():
+        # torchmetrics takes any sum of squares under 1e-4 for zero, whatever the unit.
+        metrics["r2"] = functional.r2_score((predicted - true.mean(0)) / spread, (true - true.mean(0)) / spread)
+    if None not in floors and (true > 0).all():
+        floor = torch.tensor(floors, dtype=torch.float64)
+        logs = [values.maximum(floor).log().flatten() for values in (predicted, true)]
+        metrics["log_rmse"] = functional.mean_squared_error(logs[0], logs[1], squared=False)
+    return _floats(metrics)
+
+
+def log_floor(training_targets: Tensor) -> float | None:
+    smallest = float(training_targets.min())
+    return min(smallest, 1.0) if smallest > 0 else None
+
+
+def _places(flags: Tensor) -> list[int]:
+    return flags.nonzero()[:, 0].tolist()
+
+
+def _floats(metrics: dict[str, Tensor]) -> Metrics:
+    return {name: float(value) for name, value in metrics.items()}

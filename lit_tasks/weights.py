@@ -1,0 +1,89 @@
+"""Read and write files of tensors, without running any code that they hold."""
+
+import pickle
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from lit_tasks.errors import UserError, first_line
+from lit_tasks.files import PathLike, replacing
+
+_FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
+
+
+def weights_file(source: str, companions: tuple[str, ...] = ()) -> Path:
+    """Return the file that a path, a model's folder or a hub repository means. `companions` are fetched beside it."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path / "model.safetensors"
+    if path.exists() or source.lower().endswith(_FILE_SUFFIXES) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
+        return path
+    from huggingface_hub import hf_hub_download
+
+    try:
+        for name in companions:
+            hf_hub_download(source, name)
+        return Path(hf_hub_download(source, "model.safetensors"))
+    except Exception as error:  # the hub's client fails in many ways
+        raise UserError(f"{source} is no file, and could not be downloaded: {first_line(error)[:300]}") from error
+
+
+def read_tensors(path: PathLike) -> dict[str, Any]:
+    """Open a torch or safetensors file on the CPU."""
+    file = Path(path).expanduser()
+    if not file.is_file():
+        raise UserError(f"{file} {'is a folder, not a file' if file.is_dir() else 'does not exist'}.")
+    try:
+        content = _read(file)
+    except PermissionError:
+        raise
+    except pickle.UnpicklingError as error:
+        raise UserError(
+            f"{file} is damaged, or holds more than tensors and plain values; opening that could run code. "
+            "If it is a whole pickled model, save its state_dict() instead."
+        ) from error
+    except Exception as error:  # a damaged file can fail in any way
+        raise UserError(f"{file} is damaged or is not a file of weights ({first_line(error)[:120]}).") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{file} holds a {type(content).__name__}, not a dictionary of weights.")
+    return content
+
+
+def _read(file: Path) -> Any:
+    if file.suffix.lower() == ".safetensors":
+        return safetensors.torch.load_file(file)
+    if zipfile.is_zipfile(file):
+        # torch.load does not verify the checksums that torch.save writes.
+        with zipfile.ZipFile(file) as archive:
+            if any(entry.CRC for entry in archive.infolist()) and (broken := archive.testzip()):
+                raise zipfile.BadZipFile(f"wrong checksum in {broken}")
+    return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def write_tensors(path: PathLike, content: dict[str, Any]) -> None:
+    with replacing(path) as file:
+        torch.save(content, file)
+
+
+def bare_weights(content: dict[str, Any]) -> dict[str, Tensor]:
+    """Take the state dictionary out of a training script's wrapping, and drop DataParallel's `module.`."""
+    inner = next((content[key] for key in ("state_dict", "model") if isinstance(content.get(key), dict)), content)
+    # AlexNet and VGG were wrapped in the middle: features.module.0.weight.
+    return {
+        re.sub(r"(?<![^.])(module|_orig_mod)\.", "", key): value
+        for key, value in inner.items()
+        if isinstance(key, str) and isinstance(value, Tensor)
+    }
+
+
+def for_module(module: torch.nn.Module, weights: dict[str, Any]) -> dict[str, Any]:
+    """Tag weights with the module's layer versions, without which some networks (MNASNet) refuse to load."""
+    tagged = module.state_dict()
+    tagged.clear()
+    tagged.update(weights)
+    return tagged
