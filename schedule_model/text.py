@@ -2,6 +2,8 @@
 
 import codecs
 import re
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from schedule_model.errors import UserError
@@ -14,6 +16,11 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+_ASCII_RUN = re.compile(rb"[\x01-\x7f]{36,}")
+
+
+def _to_stderr(message: str) -> None:
+    print(message, file=sys.stderr)
 
 
 def read_limited(path: Path, megabytes: int, kind: str) -> bytes:
@@ -26,25 +33,60 @@ def read_limited(path: Path, megabytes: int, kind: str) -> bytes:
     return data
 
 
-def decode_unicode(data: bytes) -> str | None:
-    """Decode UTF-8, -16 or -32. Return None for anything else, which the bytes alone cannot identify."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    start = data[:200]
-    if encoding == "utf-8" and start.count(0) > len(start) / 4:
-        encoding = "utf-16-le" if start[1::2].count(0) > start[::2].count(0) else "utf-16-be"
+def read_text(
+    path: Path,
+    kind: str,
+    megabytes: int = 8,
+    encoding: str | None = None,
+    option: str | None = None,
+    note: Callable[[str], None] = _to_stderr,
+) -> str:
+    """Read a file in any encoding, with any line ends."""
+    return decode(read_limited(path, megabytes, kind), path, encoding, option, note)
+
+
+def decode(data: bytes, path: Path, encoding: str | None, option: str | None, note: Callable[[str], None]) -> str:
+    """
+    Args:
+        data: The file's content.
+        path: Its name in messages.
+        encoding: That of a file without a byte order mark; by default it is detected.
+        option: The flag that gives the encoding, if there is one.
+        note: Is told of a detected encoding other than Unicode.
+    """
+    declared = next((name for mark, name in _MARKS if data.startswith(mark)), encoding)
+    name = declared or _detect(data)
+    fix = "save the file as UTF-8" + (f", or give its encoding with {option}" if option else "")
+    if name is None:
+        raise UserError(f"{path} is not a text file. If it is meant to be one, {fix}.")
     try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        return None
+        text = unix_lines(data.decode(name)).removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        line = unix_lines(error.object[: error.start].decode(name, "replace")).count("\n") + 1
+        raise UserError(f"{path}, line {line} is not {name} text. Correct it, or {fix}.") from error
+    except (LookupError, ValueError) as error:
+        raise UserError(f"{option} {name} is not a known encoding. Common ones are gbk, cp932 and cp1252.") from error
+    if not declared and not name.startswith("utf") and (first := re.search(r"[^\0-\x7f]", text)):
+        at = first.start()
+        line, start = text.count("\n", 0, at) + 1, max(text.rfind("\n", 0, at) + 1, at - 40)
+        shown, name = text[start : at + 40].partition("\n")[0], name.replace("gb18030", "gb18030 (GBK)")
+        note(f"{path} is read as {name}, so line {line} has {shown!r}. If that is wrong, {fix}.")
+    return text
 
 
-def read_text(path: Path, kind: str, megabytes: int = 8) -> str:
-    """Read a Unicode file with any line ends."""
-    text = decode_unicode(read_limited(path, megabytes, kind))
-    if text is None:
-        raise UserError(f"The {kind} {path} is not Unicode text. Save it with the encoding UTF-8.")
-    return unix_lines(text)
+def _detect(data: bytes) -> str | None:
+    import chardet
+
+    # chardet scores only the first 16 KB, so runs of ASCII are shortened, by whole UTF-32 units.
+    sample = _ASCII_RUN.sub(lambda run: run[0][:16] + run[0][-16 - len(run[0]) % 4 :], data)
+    return chardet.detect(
+        sample,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=len(sample.rstrip(b"\0\x1a")) or 1,  # padding and DOS's end mark would pass for binary data
+        prefer_superset=True,
+        compat_names=False,
+    )["encoding"]
 
 
 def unix_lines(text: str) -> str:
-    return re.sub(r"\r*\n|\r", "\n", text)
+    return re.sub(r"(?<!\r)\r++\n", "\n", text).replace("\r", "\n")

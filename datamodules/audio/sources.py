@@ -39,7 +39,8 @@ def recordings_at(source: Path, option: str, findings: Findings) -> list[Named]:
 
 
 def _listed(source: Path, findings: Findings) -> Iterable[Named]:
-    for number, line in enumerate(read_text(source, "file list", _LIST_MEGABYTES).split("\n"), 1):
+    text = read_text(source, "file list", _LIST_MEGABYTES, note=findings.note)
+    for number, line in enumerate(text.split("\n"), 1):
         if not (line := line.strip()).strip(',;|\t "'):
             continue
         # A whole line is a path; else the first of its fields that is one, as in `path|text` or Kaldi's `id path`.

@@ -1,6 +1,5 @@
 """Turn a file into rows of cells. What the file does not declare is settled by which reading finds the images."""
 
-import codecs
 import csv
 import io
 import re
@@ -17,16 +16,15 @@ from typing import Any
 from datamodules.findings import Findings
 from datamodules.tables.finder import ImageFinder
 from lit_tasks.errors import UserError, first_line, install_hint, listed
-from lit_tasks.files import read_limited, unix_lines, without_formula_guard
+from lit_tasks.files import read_limited, without_formula_guard
 from lit_tasks.media.images import EXTENSIONS, is_image_name
-from schedule_model.text import decode_unicode
+from schedule_model.text import decode
 
 MAX_MEGABYTES = 512
 MAX_COLUMNS = 20_000
 _SAMPLED_ROWS = 300
 _SPACES = " "
 _SEPARATORS = ("\t", ";", "|", ",", _SPACES)
-_LEGACY_ENCODINGS = ("cp1252", "gb18030", "cp932", "cp949", "cp950", "cp1251", "cp1250")
 _EXTENSION = "|".join(re.escape(extension) for extension in sorted(EXTENSIONS))
 _PATH_FIRST = re.compile(rf"(.*?(?:{_EXTENSION}))\s+(.*)", re.IGNORECASE)
 _SWALLOWED_ROW = re.compile(rf"\n.*(?:{_EXTENSION})\b", re.IGNORECASE)
@@ -62,7 +60,7 @@ def read_grid(path: Path, finder: ImageFinder, encoding: str | None, sheet: str 
     elif sheet is not None:
         raise UserError(f"--data.sheet is set, but {path} is not a workbook.")
     else:
-        text = _decode(data, path, finder, encoding, findings)
+        text = decode(data, path, encoding, "--data.encoding", findings.note)
         separator = _separator(text, finder)
         grid = Grid(list(_text_rows(text, separator, path)), separator)
     if any(len(row.cells) > MAX_COLUMNS for row in grid.rows):
@@ -123,41 +121,6 @@ def _separator(text: str, finder: ImageFinder) -> str:
     if declared := re.match(r'"?sep=(.)', text):
         return declared[1]
     return max(_SEPARATORS, key=lambda separator: _evidence(_text_rows(text, separator), finder))
-
-
-def _decode(data: bytes, path: Path, finder: ImageFinder, encoding: str | None, findings: Findings) -> str:
-    if encoding is not None:
-        try:
-            return unix_lines(codecs.decode(data, encoding).removeprefix("\ufeff"))
-        except (LookupError, UnicodeError, TypeError) as error:
-            raise UserError(f"{path} cannot be read with --data.encoding {encoding}: {error}.") from error
-    if (text := decode_unicode(data)) is not None:
-        return unix_lines(text)
-
-    readings = {}
-    for name in _LEGACY_ENCODINGS:
-        try:
-            readings[name] = unix_lines(data.decode(name))
-        except UnicodeDecodeError:
-            continue
-    if not readings or b"\0\0" in data:
-        raise UserError(f"{path} is not a text table, or its encoding is unknown. Give --data.encoding, or use UTF-8.")
-    separator = _separator(next(iter(readings.values())), finder)
-    foreign = {name: [line for line in text.split("\n") if not line.isascii()] for name, text in readings.items()}
-    found = {name: _evidence(_text_rows("\n".join(lines), separator), finder)[0] for name, lines in foreign.items()}
-    best = [name for name in readings if found[name] == max(found.values())]
-    if len({readings[name] for name in best}) > 1 and not ("cp1252" in best and _looks_western(foreign["cp1252"])):
-        line = next(number for number, text in enumerate(readings[best[0]].split("\n"), 1) if not text.isascii())
-        shown = "; ".join(f"{name} gives {foreign[name][0][:40]!r}" for name in best)
-        raise UserError(f"{path} is not UTF-8. For line {line}, {shown}. Say which is right with --data.encoding.")
-    findings.note(f"{path.name} is not UTF-8, and is read as {best[0].replace('gb18030', 'gb18030 (GBK)')}.")
-    return readings[best[0]]
-
-
-def _looks_western(lines: list[str]) -> bool:
-    """Western text has an accent or a symbol here and there, where other scripts read as runs of them."""
-    runs = [match for line in lines for match in re.finditer(r"([A-Za-z]?)([^\0-\x7f]+)(?=([A-Za-z]?))", line)]
-    return all(len(run[2]) == 1 or (len(run[2]) == 2 and run[1] and run[2].isalpha()) for run in runs)
 
 
 def _workbook(data: bytes, path: Path, finder: ImageFinder, sheet: str | None, findings: Findings) -> Grid:

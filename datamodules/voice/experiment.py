@@ -105,7 +105,7 @@ def _read_table(layout: Layout, findings: Findings) -> dict[str, tuple[int, ...]
             "Make one with: lightning prepare CLIPS --output EXPERIMENT"
         )
     rows: dict[str, tuple[int, ...]] = {}
-    for number, line in enumerate(read_text(layout.table, "table", 1000).split("\n"), 1):
+    for number, line in enumerate(read_text(layout.table, "table", 1000, note=findings.note).split("\n"), 1):
         fields, where = line.split("\t"), f"{layout.table.name}, line {number}"
         if not line.strip():
             continue

@@ -19,7 +19,7 @@ def find_sources(
     source: Path, text: str | None, finder: Finder, findings: Findings, is_reference: bool
 ) -> list[Source]:
     """Return the usable recordings of a file, a folder or a list. Among several, a bad one is skipped by name."""
-    entries, alone = finder.entries(source), is_audio_name(source.name) and not source.is_dir()
+    entries, alone = finder.entries(source, findings=findings), is_audio_name(source.name) and not source.is_dir()
     if not alone and (is_reference or text is not None):
         raise UserError(f"{'--data.reference' if is_reference else '--data.text'} needs one recording, not {source}.")
     if text is not None:

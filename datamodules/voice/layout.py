@@ -31,7 +31,7 @@ class Layout:
         if not self.record.is_file():
             return None
         try:
-            record = json.loads(read_text(self.record, "record"))
+            record = json.loads(read_text(self.record, "record", encoding="utf-8"))
             later = record["format_version"] > _FORMAT_VERSION
             encoder = None if later else {key: record["encoder"][key] for key in ("name", "digest")}
         except (ValueError, KeyError, TypeError) as error:

@@ -1,6 +1,5 @@
 """Find recordings and their transcripts: in a GPT-SoVITS list, an LJSpeech table, or .txt files beside them."""
 
-import codecs
 import functools
 import re
 from collections.abc import Iterator
@@ -8,12 +7,12 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import Path, PureWindowsPath
 
+from datamodules.findings import Findings
 from lit_tasks.errors import UserError, listed
-from lit_tasks.files import read_limited, unix_lines
+from lit_tasks.files import read_text
 from lit_tasks.media.audio import is_audio_name
 from lit_tasks.media.files import files_under, readable_name, spellings, visible_entries
 from lit_tasks.voice.text import LANGUAGES, language_code
-from schedule_model.text import decode_unicode
 
 MAX_CLIPS = 500_000
 _MAX_MEGABYTES = 200
@@ -39,7 +38,7 @@ class Finder:
         """
         Args:
             language: That of transcripts which do not name their own.
-            encoding: That of text files which are not Unicode.
+            encoding: That of text files without a byte order mark; by default it is detected.
             audio_folder: Where the recordings of a list are, whatever its paths say.
             flags: How the user's options begin, for messages.
         """
@@ -54,48 +53,40 @@ class Finder:
         self._language, self._encoding, self._audio_folder, self._flags = code, encoding, audio_folder, flags
         self._names_in = functools.cache(_audio_by_name)
 
-    def entries(self, source: Path, avoided: Path | None = None) -> list[Entry]:
+    def entries(self, source: Path, avoided: Path | None = None, findings: Findings | None = None) -> list[Entry]:
+        findings = findings or Findings()
         if not source.exists():
             raise UserError(f"{source} does not exist.")
         if source.is_dir():
             paths = files_under(source, is_audio_name, [], frozenset([avoided.resolve()] if avoided else []))
-            found = (self._with_transcript(path, readable_name(path.relative_to(source).as_posix())) for path in paths)
+            named = ((path, readable_name(path.relative_to(source).as_posix())) for path in paths)
+            found = (self._with_transcript(path, name, findings) for path, name in named)
         elif is_audio_name(source.name):
-            found = (self._with_transcript(path, str(path)) for path in [source])
+            found = (self._with_transcript(path, str(path), findings) for path in [source])
         else:
-            found = (entry for entry in self._listed(source))
+            found = (entry for entry in self._listed(source, findings))
         if len(entries := list(islice(found, MAX_CLIPS + 1))) > MAX_CLIPS:
             raise UserError(f"{source} has more than {MAX_CLIPS:,} clips, which is the limit.")
         return entries
 
-    def _text(self, path: Path, kind: str) -> str:
-        data = read_limited(path, _MAX_MEGABYTES, kind)
-        text = decode_unicode(data)
-        # A legacy encoding is named for the files that need it. Those with a byte order mark say their own.
-        if text is None or (self._encoding and not data.startswith((codecs.BOM_UTF8, b"\xff\xfe", b"\xfe\xff"))):
-            try:
-                text = data.decode(self._encoding or "utf-8")
-            except UnicodeDecodeError as error:
-                line = unix_lines(data[: error.start].decode("latin-1")).count("\n") + 1
-                raise UserError(
-                    f"{path}, line {line} is not {self._encoding or 'UTF-8'} text. Save the file as UTF-8, or give "
-                    f"{self._flags}encoding ({_LEGACY_ENCODINGS})."
-                ) from error
-        return unix_lines(text).rstrip("\0\x1a")
+    def _text(self, path: Path, kind: str, findings: Findings) -> str:
+        # Only so many warnings are printed, and a folder may have thousands of transcripts.
+        text = read_text(path, kind, _MAX_MEGABYTES, self._encoding, f"{self._flags}encoding", findings.warn)
+        return text.rstrip("\0\x1a")
 
-    def _with_transcript(self, path: Path, where: str) -> Entry:
+    def _with_transcript(self, path: Path, where: str, findings: Findings) -> Entry:
         entry = Entry(where, path, self._language)
         if transcript := next(
             (each for suffix in (".txt", ".TXT") if (each := path.with_suffix(suffix)).is_file()), None
         ):
             try:
-                entry.text = self._text(transcript, "transcript")
+                entry.text = self._text(transcript, "transcript", findings)
             except UserError as error:
                 entry.fault = str(error).removesuffix(".")
         return entry
 
-    def _listed(self, source: Path) -> Iterator[Entry]:
-        lines = enumerate(self._text(source, "list").split("\n"), 1)
+    def _listed(self, source: Path, findings: Findings) -> Iterator[Entry]:
+        lines = enumerate(self._text(source, "list", findings).split("\n"), 1)
         rows = {number: line.split("|") for number, line in lines if line.strip(_AROUND_A_PATH + "|")}
         if not any(len(row) > 1 for row in rows.values()):
             cause = f", line {min(rows)} has no '|'" if rows else " is empty"

@@ -165,12 +165,13 @@ def test_what_could_be_misread_is_refused(table, text, message):
         read(table(text))
 
 
-def test_an_encoding_that_nothing_settles_is_asked_for(table):
-    text = "\n".join(PLAIN.splitlines()[:6])
-    assert read(table(text.replace("weight", "Größe (µm)"), "cp1252"))[1].targets == ["Größe (µm)"]
-    with pytest.raises(UserError, match=r"cp1251 gives 'image,масса'.*--data\.encoding"):
-        read(table(text.replace("weight", "масса"), "cp1251"))
-    assert read("table.csv", encoding="cp1251")[1].targets == ["масса"]
+@pytest.mark.parametrize(("target", "encoding"), [("Größe (µm)", "cp1252"), ("масса", "cp1251"), ("重さ", "cp932")])
+def test_a_legacy_encoding_is_detected_or_given(table, target, encoding):
+    data = read(table("\n".join(PLAIN.splitlines()[:6]).replace("weight", target), encoding))[1]
+    assert data.targets == [target]
+    assert re.search(rf"line 1 has 'image,{re.escape(target)}'.*--data\.encoding", data.findings.notes[0])
+    data = read("table.csv", encoding=encoding)[1]
+    assert data.targets == [target] and "is read as" not in data.findings.notes[0]
 
 
 def test_a_validation_table_supplies_the_same_target_by_name(table):

@@ -43,6 +43,8 @@ def dropped():
         (listed(end="\r\n\r\n  \r\n"), "utf-8-sig", []),
         (listed(), "utf-16", []),
         (listed(), "gbk", ["--encoding", "gbk"]),
+        (listed(), "utf-8-sig", ["--encoding", "gbk"]),
+        (listed(), "utf-32", ["--encoding", "gbk"]),
         (listed(".\\wavs\\"), "utf-8", []),
         (listed("D:\\GPT-SoVITS\\output\\wavs\\"), "utf-8", []),
         (listed('\u202a"C:\\gone\\').replace(".wav|", '.wav"|'), "utf-8", ["--audio_folder", "in/wavs"]),
@@ -64,9 +66,22 @@ def test_a_speakers_name_in_the_third_field_is_not_taken_for_the_text(prepare):
     assert "line 1: the third field 'Anna'" in error
 
 
-def test_a_legacy_encoding_is_not_guessed(prepare):
-    error = prepare(write("in/clips.list", listed(), "gbk"), status=1).err
-    assert "line 2 is not UTF-8" in error and "--encoding" in error and not Path("out").exists()
+def test_a_detected_encoding_is_named_with_a_line(prepare):
+    said = prepare(write("in/clips.list", listed(), "gbk")).err
+    assert "(GBK), so line 2 has 'wavs/录音.wav|我|EN|Good day'" in said and "--encoding" in said
+    assert table() == CLEAN and not dropped()
+
+
+def test_a_list_that_is_not_in_the_given_encoding_is_refused(prepare):
+    error = prepare(write("in/clips.list", listed(), "gbk"), "--encoding", "utf-8", status=1).err
+    assert "line 2 is not utf-8" in error and "--encoding" in error and not Path("out").exists()
+
+
+def test_each_transcript_has_its_own_encoding(prepare):
+    write("in/wavs/00.txt", "It’s a good day, isn’t it?", "cp1252")
+    Path("in/wavs/录音.txt").write_bytes(Path("in/wavs/00.wav").read_bytes())
+    assert "line 1 has 'It’s a good day, isn’t it?'" in prepare("in").err
+    assert "录音.txt is not a text file" in dropped()["wavs/录音.wav"] and len(dropped()) == 1
 
 
 def test_each_bad_line_is_named_with_its_cause(prepare):
