@@ -26,9 +26,11 @@ def _to_stderr(message: str) -> None:
 def read_limited(path: Path, megabytes: int, kind: str) -> bytes:
     if not path.exists() or path.is_dir():
         raise UserError(f"The {kind} {path} {'is a folder' if path.is_dir() else 'does not exist'}.")
+    most, size = megabytes * 2**20, path.stat().st_size
     with path.open("rb") as file:
-        data = file.read(megabytes * 2**20 + 1) if path.stat().st_size <= megabytes * 2**20 else None
-    if data is None or len(data) > megabytes * 2**20:
+        # A read reserves all that it asks for, so only a pipe, which has no size, is asked for the limit.
+        data = file.read(size if size and path.is_file() else most + 1) if size <= most else None
+    if data is None or len(data) > most:
         raise UserError(f"{path} is larger than {megabytes} MB, the limit for a {kind}.")
     return data
 
