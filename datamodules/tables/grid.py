@@ -4,14 +4,12 @@ import csv
 import io
 import re
 import unicodedata
-import warnings
-import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 from datamodules.findings import Findings
 from datamodules.tables.finder import ImageFinder
@@ -33,8 +31,10 @@ _SWALLOWED_ROW = re.compile(rf"\n.*(?:{_EXTENSION})\b", re.IGNORECASE)
 class Exact(str):
     """A number that a workbook stored as one, so that its point is a decimal point in any locale."""
 
+    __slots__ = ()
 
-@dataclass
+
+@dataclass(slots=True)
 class Row:
     line: int
     cells: list[str]
@@ -124,41 +124,40 @@ def _separator(text: str, finder: ImageFinder) -> str:
 
 
 def _workbook(data: bytes, path: Path, finder: ImageFinder, sheet: str | None, findings: Findings) -> Grid:
+    if find_spec("openpyxl") is None:
+        raise UserError(f"{path} is a workbook. Save it as CSV, or {install_hint('openpyxl', 'excel')}.")
+    from datamodules.tables.workbook import Workbook
+
+    with_images: list[str] = []
     try:
-        import openpyxl
-    except ImportError as error:
-        raise UserError(f"{path} is a workbook. Save it as CSV, or {install_hint('openpyxl', 'excel')}.") from error
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if (
-                sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml"))
-                > MAX_MEGABYTES * 2**20
-            ):
-                raise UserError(f"{path} unpacks to more than {MAX_MEGABYTES} MB, the limit for a table.")
-        with warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-            if sheet is not None and sheet not in book.sheetnames:
-                raise UserError(f"{path} has no sheet '{sheet}'; it has {listed(book.sheetnames)}.")
-            sheets = {page.title: list(_sheet_rows(page)) for page in book.worksheets if sheet in (None, page.title)}
+        book = Workbook(data, path)
+        if sheet is not None and sheet not in book.sheets:
+            raise UserError(f"{path} has no sheet '{sheet}'; it has {listed(book.sheets)}.")
+        names = list(book.sheets) if sheet is None else [sheet]
+        for name in names:
+            rest = _sheet_rows(book.rows(name))
+            start = list(islice(rest, _SAMPLED_ROWS))
+            if _evidence(start, finder)[1]:
+                with_images.append(name)
+            if name == (with_images or names)[0]:
+                chosen, rows = name, [*start, *rest]
     except UserError:
         raise
     except Exception as error:  # a damaged workbook can fail in any way
         raise UserError(f"{path} is not a readable .xlsx workbook ({first_line(error)}). Save it as CSV.") from error
-    with_images = [name for name, rows in sheets.items() if _evidence(rows, finder)[1]] or list(sheets)[:1]
-    if len(sheets) > 1:
+    if len(names) > 1:
         others = f" {listed(with_images[1:])} list images too; --data.sheet chooses." if with_images[1:] else ""
-        findings.note(f"{path.name} is read from the sheet '{with_images[0]}'.{others}")
-    return Grid(sheets[with_images[0]], None)
+        findings.note(f"{path.name} is read from the sheet '{chosen}'.{others}")
+    return Grid(rows, None)
 
 
-def _sheet_rows(page: Any) -> Iterator[Row]:
-    page.reset_dimensions()  # some writers declare a smaller range than they fill
-    for number, values in enumerate(page.iter_rows(values_only=True), 1):
-        if any(cells := [_sheet_cell(value) for value in values]):
+def _sheet_rows(rows: Iterable[tuple[int, list[object]]]) -> Iterator[Row]:
+    for number, values in rows:
+        if any(cells := ["" if value is None else _sheet_cell(value) for value in values]):
             yield Row(number, cells)
 
 
 def _sheet_cell(value: object) -> str:
     if isinstance(value, int | float) and not isinstance(value, bool):
         return Exact(repr(value).removesuffix(".0"))
-    return "" if value is None else _clean(str(value))
+    return _clean(str(value))

@@ -97,7 +97,12 @@ class Table:
     def _choose_image_column(self, rows: list[Row], wanted: str | None) -> int:
         sample = rows[:: max(len(rows) // _SAMPLED_ROWS, 1)] + rows[:50]
         width = max(len(row.cells) for row in sample)
-        files = [len({tuple(found) for row in sample if (found := self._finder.find(row[c]))}) for c in range(width)]
+        # One stray cell far to the right must not make every row that wide.
+        columns: list[list[str]] = [[] for _ in range(width)]
+        for row in sample:
+            for cells, cell in zip(columns, row.cells, strict=False):
+                cells.append(cell)
+        files = [len({tuple(found) for cell in cells if (found := self._finder.find(cell))}) for cells in columns]
         if wanted is not None:
             named = [c for row in rows[:50] for c, cell in enumerate(row.cells) if folded(cell) == folded(wanted)]
             if not named and not (wanted.isdecimal() and 1 <= int(wanted) <= width):
@@ -105,9 +110,10 @@ class Table:
             candidates = named[:1] or [int(wanted) - 1]
         else:
             # Full file names count before bare ids, which a column of counts could resemble.
-            full = [c for c in range(width) if sum(is_image_name(row[c]) for row in sample) > files[c] / 2]
+            full = [c for c in range(width) if sum(map(is_image_name, columns[c])) > files[c] / 2]
             among = [c for c in full if files[c]] or full or range(width)
-            candidates = [c for c in among if files[c] >= 0.8 * max(files[other] for other in among)]
+            most = max(files[c] for c in among)
+            candidates = [c for c in among if files[c] >= 0.8 * most]
         if not files[candidates[0]]:
             raise self._no_images(rows, candidates[0])
         if len(candidates) > 1:
