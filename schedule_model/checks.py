@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from schedule_model.atomic import PathLike
 from schedule_model.errors import UserError, listed, suggestion
-from schedule_model.text import read_text
+from schedule_model.text import read_text, unique_keys
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.intp]
@@ -84,17 +84,9 @@ class Fields:
 
     @classmethod
     def read(cls, path: PathLike, kind: str, megabytes: int = 8) -> "Fields":
-        def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            values: dict[str, Any] = {}
-            for key, value in pairs:
-                if key in values:
-                    raise ValueError(f"the key '{key}' appears twice")
-                values[key] = value
-            return values
-
         text = read_text(Path(path), kind, megabytes)
         try:
-            return cls(json.loads(text, object_pairs_hook=without_repeats), str(path))
+            return cls(json.loads(text, object_pairs_hook=unique_keys), str(path))
         except (ValueError, RecursionError) as error:
             raise UserError(f"The {kind} {path} is not valid JSON: {error}.") from None
 

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from schedule_model.errors import UserError
 
@@ -92,3 +93,13 @@ def _detect(data: bytes) -> str | None:
 
 def unix_lines(text: str) -> str:
     return re.sub(r"(?<!\r)\r++\n", "\n", text).replace("\r", "\n")
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook` that refuses a repeated key, where JSON readers silently keep the last."""
+    values: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"{key[:80]!r} is set twice")
+        values[key] = value
+    return values

@@ -11,6 +11,7 @@ from lit_tasks import recipes
 from lit_tasks.errors import UserError, suggestion
 from lit_tasks.files import read_text
 from lit_tasks.vision.formats import jetson
+from schedule_model.text import unique_keys
 
 _MOST_VALUES = 200_000
 
@@ -73,19 +74,15 @@ def _parse(text: str, name: str, is_json: bool) -> dict[str, Any]:
 
 
 def _parse_json(text: str, name: str) -> Any:
-    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        keys = [key for key, _ in pairs]
-        if len(set(keys)) < len(keys):
-            raise UserError(f"{name}: '{max(keys, key=keys.count)}' is set twice.")
-        return dict(pairs)
-
     # Whole-line comments and a comma after the last item are what hand-edited JSON has.
     text = re.sub(r",(\s*\}\s*)$", r"\1", re.sub(r"(?m)^[ \t]*//.*$", "", text))
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return json.loads(text, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
         hint = " Write a Windows path with / or \\\\." if "escape" in error.msg else ""
         raise UserError(f"{name}, line {error.lineno}, column {error.colno}: {error.msg}.{hint}") from error
+    except ValueError as error:
+        raise UserError(f"{name}: {error}.") from error
 
 
 def _limit_size(settings: dict[str, Any], name: str) -> None:
