@@ -5,6 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from schedule_model.checks import Fields
 from schedule_model.errors import UserError
 from schedule_model.text import decode, read_text, unix_lines
 from tests.helpers import AUDIO, FORMATS, write
@@ -74,6 +75,11 @@ def test_a_mark_comes_before_the_given_encoding_and_that_before_detection():
 def test_what_is_not_text_is_refused(data, encoding, message):
     with pytest.raises(UserError, match=message):
         decoded(data, encoding)
+
+
+def test_a_repeated_json_key_is_refused():
+    with pytest.raises(UserError, match=r"plan\.json is not valid JSON: 'ranks' is set twice"):
+        Fields.read(write("plan.json", '{"ranks": 2, "ranks": 4}'), "plan")
 
 
 def test_line_ends():
