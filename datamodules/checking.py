@@ -1,8 +1,13 @@
-"""Decode every file once before it is needed, and remember the good ones for the next run."""
+"""Decode every file once before it is needed, and remember the good ones for the next run.
 
+Whatever is kept in the cache has a checksum, and is made again if that does not match.
+"""
+
+import contextlib
 import hashlib
 import json
 import os
+import shutil
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +17,9 @@ from typing import Any
 
 from lit_tasks.console import progress, say
 from lit_tasks.errors import UnreadableFile, UserError
-from lit_tasks.files import cache_folder, write_text
+from lit_tasks.files import cache_folder, write_bytes
 
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
 _SECONDS_BETWEEN_SAVES = 30
 _QUEUED_AT_ONCE = 1024
 
@@ -56,6 +61,33 @@ def hash_number(digest: str) -> int:
     return int(digest[:15], 16)
 
 
+def write_cached(path: Path, data: bytes) -> None:
+    _make_way(path)
+    write_bytes(path, data)
+
+
+def _make_way(path: Path) -> None:
+    """Delete a folder where the cache needs this file, and a file where it needs one of its folders."""
+    with contextlib.suppress(OSError):  # the write that follows says what is wrong
+        for folder in path.relative_to(cache_folder()).parents[:-1]:
+            if os.path.lexists(place := cache_folder() / folder) and not place.is_dir():
+                place.unlink()
+        if path.is_dir():
+            shutil.rmtree(path)
+
+
+def _read_cached(path: Path) -> bytes:
+    try:
+        return path.read_bytes() if path.is_file() else b""
+    except OSError:
+        return b""
+
+
+def _with_checksum(value: bytes) -> bytes:
+    """Wrap a JSON value in an object whose one key is its hash."""
+    return b'{"%s": %s}' % (short_hash(value).encode(), value)
+
+
 def _inspect_all(
     paths: list[str], inspect: Callable[[Path], Sequence[Any]]
 ) -> Generator[tuple[str, Outcome], None, None]:
@@ -90,10 +122,9 @@ class _Memory:
     def __init__(self, file: Path) -> None:
         self._file = file
         self._saved_at, self._changed, self._writable = time.monotonic(), False, True
-        try:
-            self._known = dict(json.loads(self._file.read_text(encoding="utf-8")))
-        except (OSError, ValueError, TypeError):
-            self._known = {}  # nothing is lost: the files are decoded again
+        data = _read_cached(file)
+        entries = data.partition(b" ")[2][:-1]
+        self._known: dict[str, list[Any]] = dict(json.loads(entries)) if data == _with_checksum(entries) else {}
 
     def is_current(self, path: str) -> bool:
         return bool(entry := self._known.get(path, [])) and entry[0] == _stamp(path)
@@ -109,7 +140,7 @@ class _Memory:
     def save(self) -> None:
         if self._changed and self._writable:
             try:
-                write_text(self._file, json.dumps(self._known))
+                write_cached(self._file, _with_checksum(json.dumps([*self._known.items()]).encode()))
             except UserError:
                 self._writable = False
                 say(f"The check cannot be remembered in {self._file.parent}. LIT_TASKS_CACHE names another folder.")

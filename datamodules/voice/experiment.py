@@ -4,6 +4,8 @@ import contextlib
 import hashlib
 import os
 import time
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,13 +15,13 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from datamodules.checking import Outcome, check_files
+from datamodules.checking import Outcome, check_files, write_cached
 from datamodules.findings import Findings
 from datamodules.voice.buckets import length_fault
 from datamodules.voice.layout import Layout
 from lit_tasks.console import progress
 from lit_tasks.errors import UnreadableFile, UserError, listed
-from lit_tasks.files import cache_folder, read_text, write_bytes
+from lit_tasks.files import cache_folder, read_text
 from lit_tasks.media.audio import Recording
 from lit_tasks.media.files import visible_entries
 from lit_tasks.media.wav import to_pcm
@@ -30,6 +32,7 @@ from lit_tasks.voice.versions import STORED_HOP, STORED_RATE, Version
 _CACHE_VERSION = 1
 _DAYS_KEPT_UNUSED = 30
 _MOST_PHONEMES = 2000
+_TENSORS = ("speech", "spectrum", "mel")
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,9 +56,7 @@ class Item:
     version: Version
 
     def load(self) -> Clip:
-        try:
-            tensors = safetensors.torch.load_file(self.cached)
-        except FileNotFoundError:  # the cache has been emptied or pruned during the run
+        if (tensors := _read(self.cached)) is None:  # damaged, or emptied or pruned during the run
             _write(self.cached, tensors := _analysed(self.audio, self.speech, self.version))
         return Clip(**tensors, text=torch.tensor(self.text))
 
@@ -131,18 +132,17 @@ def _examine(
             return f"{path} {outcome}"
     digest, of_speech = (outcome[0] for outcome in outcomes)
     cached = _cache() / f"{version.name}-{digest}-{of_speech}.safetensors"
-    try:
-        with safetensors.safe_open(cached, "np") as file:
-            width, length = file.get_slice("speech").get_shape()
+    if shape := _cached_shape(cached):
         with contextlib.suppress(OSError):
             os.utime(cached)
-    except (OSError, safetensors.SafetensorError):
+    else:
         try:
             tensors = _analysed(audio, speech, version)
         except UserError as error:
             return str(error)
         _write(cached, tensors)
-        width, length = tensors["speech"].shape
+        shape = list(tensors["speech"].shape)
+    width, length = shape
     return Item(name, audio, speech, text, length, width, digest, cached, version)
 
 
@@ -156,9 +156,38 @@ def _cache() -> Path:
     return cache_folder() / f"voice-{_CACHE_VERSION}"
 
 
+def _cached_shape(cached: Path) -> list[int] | None:
+    """Return the speech features' shape, from the header alone. The values are checked when they are loaded."""
+    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(cached, "np") as file:
+        shape = file.get_slice("speech").get_shape()
+        if (file.metadata() or {}).get("label") == _label(cached, shape):
+            return shape
+    return None
+
+
+def _read(cached: Path) -> dict[str, Tensor] | None:
+    with contextlib.suppress(OSError, safetensors.SafetensorError), safetensors.safe_open(cached, "pt") as file:
+        tensors = {name: file.get_tensor(name) for name in _TENSORS}
+        if file.metadata() == _metadata(cached, tensors):
+            return tensors
+    return None
+
+
+def _label(cached: Path, shape: Sequence[int]) -> str:
+    return f"{cached.stem} {list(shape)}"
+
+
+def _metadata(cached: Path, tensors: dict[str, Tensor]) -> dict[str, str]:
+    checksum = 0
+    for tensor in map(tensors.__getitem__, _TENSORS):
+        checksum = zlib.crc32(f"{tensor.dtype} {list(tensor.shape)}".encode(), checksum)
+        checksum = zlib.crc32(tensor.flatten().view(torch.uint8).numpy().data, checksum)
+    return {"label": _label(cached, tensors["speech"].shape), "crc32": str(checksum)}
+
+
 def _write(cached: Path, tensors: dict[str, Tensor]) -> None:
     try:
-        write_bytes(cached, safetensors.torch.save(tensors))
+        write_cached(cached, safetensors.torch.save(tensors, _metadata(cached, tensors)))
     except UserError as error:
         raise UserError(f"{error} LIT_TASKS_CACHE names the folder for cached features.") from error
 
