@@ -8,7 +8,7 @@ from schedule_model.atomic import PathLike, write_text
 from schedule_model.errors import UserError
 from schedule_model.pictures.perfetto import trace
 from schedule_model.pictures.timeline import svg
-from schedule_model.result import Result
+from schedule_model.step import Step
 
 ENDINGS = (".svg", ".html", ".trace.json", ".json")
 _MOST_DRAWN = {".svg": 200_000, ".html": 200_000, ".trace.json": 1_000_000}
@@ -36,7 +36,7 @@ def ending_of(path: PathLike) -> str:
     return ending
 
 
-def save(path: PathLike, results: Mapping[str, Result]) -> None:
+def save(path: PathLike, results: Mapping[str, Step]) -> None:
     ending, actions = ending_of(path), sum(len(result.schedule) for result in results.values())
     if actions > _MOST_DRAWN.get(ending, actions):
         raise UserError(
@@ -53,7 +53,7 @@ def save(path: PathLike, results: Mapping[str, Result]) -> None:
     write_text(path, text)
 
 
-def inline(results: Mapping[str, Result]) -> str:
+def inline(results: Mapping[str, Step]) -> str:
     """Return what a notebook shows."""
     actions = sum(len(result.schedule) for result in results.values())
     if actions > _MOST_INLINE:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from schedule_model.result import Result
+from schedule_model.step import Step
 
 KIND_NAMES = ("forward", "backward", "input backward", "weight backward")
 # The format counts microseconds, and our times are taken as milliseconds.
 _SCALE = 1000
 
 
-def trace(results: Mapping[str, Result]) -> dict[str, Any]:
+def trace(results: Mapping[str, Step]) -> dict[str, Any]:
     events: list[dict[str, Any]] = []
     for process, (title, result) in enumerate(results.items(), 1):
         schedule, labels = result.schedule, result.schedule.labels()

@@ -8,7 +8,7 @@ from html import escape
 import numpy as np
 
 from schedule_model.pictures.perfetto import KIND_NAMES
-from schedule_model.result import Result
+from schedule_model.step import Step
 from schedule_model.wording import size_text, time_text
 
 _WIDTH, _LEFT, _RIGHT = 1200, 64, 104
@@ -19,7 +19,7 @@ _TAIL_COLOURS = {"gradient reduction": "#8856a7", "optimizer": "#555555"}
 _MEMORY_COLOUR = "#c9ced6"
 
 
-def svg(results: Mapping[str, Result]) -> str:
+def svg(results: Mapping[str, Step]) -> str:
     """Draw the results one above another, on one time axis."""
     longest = max(result.step_time for result in results.values()) or 1.0
     parts, top = list(_legend(results)), 30
@@ -39,7 +39,7 @@ def _text(x: float, y: float, text: str, extra: str = "") -> str:
     return f'<text x="{x:.1f}" y="{y:.1f}" {extra}>{escape(safe)}</text>'
 
 
-def _legend(results: Mapping[str, Result]) -> Iterator[str]:
+def _legend(results: Mapping[str, Step]) -> Iterator[str]:
     kinds = sorted({kind for result in results.values() for kind in np.unique(result.schedule.kind).tolist()})
     entries = {KIND_NAMES[kind]: _COLOURS[kind][0] for kind in kinds}
     for name, part in zip(_TAIL_COLOURS, ("grad_reduce", "optimizer"), strict=True):
@@ -53,7 +53,7 @@ def _legend(results: Mapping[str, Result]) -> Iterator[str]:
         yield _text(x, 18, "pale: every second chunk of a rank", 'fill="#666"')
 
 
-def _panel(title: str, result: Result, longest: float) -> Iterator[str]:
+def _panel(title: str, result: Step, longest: float) -> Iterator[str]:
     schedule, scale = result.schedule, (_WIDTH - _LEFT - _RIGHT) / longest
     heading = f"{title}: step {time_text(result.step_time, result.physical)}, bubble {result.bubble_rate:.1%}"
     yield _text(_LEFT, 18, heading, 'font-size="14" font-weight="600"')
@@ -88,7 +88,7 @@ def _panel(title: str, result: Result, longest: float) -> Iterator[str]:
         yield _text(_WIDTH - _RIGHT + 8, top + 15, peak)
 
 
-def _actions(result: Result, actions: list[int], top: float, scale: float) -> Iterator[str]:
+def _actions(result: Step, actions: list[int], top: float, scale: float) -> Iterator[str]:
     schedule = result.schedule
     pale = {chunk: turn % 2 for turn, chunk in enumerate(np.unique(schedule.chunk[actions]).tolist())}
     for at in actions:
@@ -102,7 +102,7 @@ def _actions(result: Result, actions: list[int], top: float, scale: float) -> It
             yield _text(_LEFT + (start + length / 2) * scale, top + _ACTIONS / 2 + size / 3, number, style)
 
 
-def _box(result: Result, name: str, start: float, length: float, top: float, scale: float, colour: str) -> str:
+def _box(result: Step, name: str, start: float, length: float, top: float, scale: float, colour: str) -> str:
     width = max(length * scale * 0.9, length * scale - 0.6)
     times = f"{time_text(length, result.physical)}, from {time_text(start, result.physical)}"
     return (
