@@ -2,13 +2,13 @@
 
 import argparse
 import json
-import os
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any, NoReturn
 
 from schedule_model.errors import UserError, suggestion
+from schedule_model.outputs import check_outputs
 
 
 class Parser(argparse.ArgumentParser):
@@ -68,17 +68,21 @@ def forbid(args: argparse.Namespace, names: Iterable[str], beside: str) -> None:
         raise UserError(f"--{name} does not apply to {beside}.")
 
 
+# How our JSON, trace, page, picture, order and Megatron flags begin.
+_OUR_FILES = re.compile(
+    rb'\A(\{(\s*"[^"]*": \{)?\s*"format": "schedule-|\{"displayTimeUnit": "ms", "traceEvents": \[\{"ph": "M"'
+    rb'|<!doctype html>\s*.*<title>Pipeline timeline<|<svg [^>]*role="img" style="max-width:100%;height:auto"'
+    rb"|\d+F\d+[\dFBIW,\n]*\Z|--tensor-model-parallel-size [^\n]*\n\Z)"
+)
+
+
 def checked_outputs(paths: list[Path], endings: Collection[str], inputs: Iterable[Any] = ()) -> dict[Path, str]:
     """Return each output's ending, and refuse before any work what could not be written after it."""
-    found = {}
+    found, inputs = {}, list(inputs)
     for output in paths:
         matches = [ending for ending in endings if output.name.lower().endswith(ending)]
         if not matches or output.is_dir():
             raise UserError(f"--output {output} must name a file that ends with one of {', '.join(endings)}.")
-        if output.exists() and any(source and Path(source).exists() and output.samefile(source) for source in inputs):
-            raise UserError(f"--output {output} is also an input. Choose another name.")
-        folder = next(folder for folder in output.absolute().parents if folder.exists())
-        if not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise UserError(f"--output {output} cannot be written: {folder} is not a folder that you may write to.")
+        check_outputs(output, [output], inputs, _OUR_FILES.search)
         found[output] = max(matches, key=len)
     return found

@@ -108,7 +108,7 @@ def test_mindspeeds_profile_plans_any_number_of_chunks(schedule):
         (f"plan {SHAPE} --devices 2 --global_batch 8 --memory_gib 1", "No layout was found that fits in 1.0 GiB"),
         (f"plan {SHAPE} --devices 2 --global_batch 8 --schedule zb-v --output a.txt", "does not run zb-v"),
         (f"plan {SHAPE} --devices 2 --global_batch 8 --hardware a100", "The device 'a100'"),
-        (f"plan {MINDSPEED} --devices 2 --global_batch 8 --output PP1_TP2_MBS2_MODULE.json", "also an input"),
+        (f"plan {MINDSPEED} --devices 2 --global_batch 8 --output PP1_TP2_MBS2_MODULE.json", "is an input"),
         ("plan --devices 2 --global_batch 8", "where the costs come from"),
         ("plan --profile PP1_TP2_MBS2_MODULE.json --devices 2 --global_batch 8", "is not a schedule-profile"),
         ("profile --output a.json", "Name the model"),
