@@ -1,12 +1,12 @@
 """The `lightning` and `lit-tasks` commands. Each verb imports what it needs, so that help answers at once."""
 
-import argparse
 import io
 import os
 import sys
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any
+
+from lit_tasks.cli import verbs
+from lit_tasks.errors import UserError, plain_message, suggestion
 
 _USAGE = """\
 usage: lightning VERB [options]
@@ -30,8 +30,6 @@ usage: lightning VERB [options]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line, and return its exit status."""
-    from lit_tasks.errors import UserError, plain_message, suggestion
-
     arguments = list(sys.argv[1:] if argv is None else argv)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
@@ -65,7 +63,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run_trainer(verb: str, options: list[str]) -> None:
     from lit_tasks.cli.arguments import CommandLine
-    from lit_tasks.cli.user_modules import find_users_modules
 
     # Before the slow imports, so that a mistyped recipe or a broken config is named at once.
     command = CommandLine(verb, options)
@@ -73,157 +70,33 @@ def _run_trainer(verb: str, options: list[str]) -> None:
 
     import callbacks
     import datamodules  # noqa: F401
-    from callbacks.predictions import writer_for
     from lit_tasks.cli.trainer import TaskCLI
 
-    find_users_modules()
-    TaskCLI(
-        command,
-        checkpoints=callbacks.RunCheckpoints,
-        lora=callbacks.LoRACheckpoint,
-        preemption=callbacks.Preemption,
-        fit_callbacks=(callbacks.RunReport, callbacks.AudioLogger),
-        prediction_writer=writer_for,
-    ).run()
+    TaskCLI(command, callbacks).run()
 
 
-def _open_task(path: Path, base: Path | None = None) -> Any:
-    import pydoc
+def _prepare(verb: str, options: list[str]) -> None:
+    given = verbs.prepare_options(options)
 
-    from lit_tasks.checkpoint import own_entry, read_checkpoint
-    from lit_tasks.cli.user_modules import find_users_modules
-    from lit_tasks.loading import task_from
+    from datamodules import prepare_voice
 
-    checkpoint = read_checkpoint(path)
-    find_users_modules()
-    pydoc.locate(own_entry(checkpoint)["class_path"])  # imports the user's own task, as the Trainer's verbs do
-    return task_from(checkpoint, base)
-
-
-def _export(verb: str, options: list[str]) -> None:
-    parser = argparse.ArgumentParser("lightning export", description="Write a checkpoint in another program's format.")
-    parser.add_argument("--ckpt_path", type=_path, required=True)
-    formats = ("onnx", "safetensors", "state-dict", "jetson", "academicodec", "gpt-sovits", "merged")
-    parser.add_argument("--format", required=True, choices=formats)
-    parser.add_argument("--output", type=_path, required=True, help="a file, or a folder for a format of several")
-    parser.add_argument("--opset", type=int, help="the ONNX opset; by default 18, and for jetson the oldest that works")
-    parser.add_argument(
-        "--plain_keys", action="store_true", default=None, help="for academicodec: leave out the 'module.' prefix"
-    )
-    parser.add_argument("--base", type=_path, help="a LoRA voice's base, if that has moved")
-    args = parser.parse_args(options)
-
-    import inspect
-
-    task, extras = _open_task(args.ckpt_path, args.base), _given(args, "opset", "plain_keys")
-    for name in extras.keys() - inspect.signature(task.export).parameters.keys():
-        parser.error(f"--{name} does not apply to a {type(task).__name__}")
-    for path in task.export(args.format, args.output, args.ckpt_path, **extras):
-        print(path)
-
-
-def _import(verb: str, options: list[str]) -> None:
-    parser = argparse.ArgumentParser("lightning import", description="Convert another program's weights or checkpoint.")
-    parser.add_argument("file", help="a file of jetson-inference, AcademiCodec or GPT-SoVITS, or an EnCodec model")
-    parser.add_argument("--sample_rate", type=int, help="the rate that an AcademiCodec file was trained at")
-    parser.add_argument("--output", type=_path, required=True, help="the checkpoint to write")
-    parser.add_argument("--labels", type=_path, help="a labels.txt, for a file that stores no class names")
-    parser.add_argument("--base", type=_path, help="for a GPT-SoVITS LoRA file, s2Gv3.pth or s2Gv4.pth")
-    args = parser.parse_args(options)
-    if args.output.exists():
-        parser.error(f"--output {args.output} exists already; choose another name")
-
-    from lit_tasks.cli.importing import convert
-    from lit_tasks.voice.files import read_weights
-    from lit_tasks.weights import weights_file, write_tensors
-
-    file = weights_file(args.file, ("config.json",))
-    write_tensors(args.output, convert(read_weights(file), file, **_given(args, "labels", "sample_rate", "base")))
-    print(args.output)
-
-
-def _code(verb: str, options: list[str]) -> None:
-    encodes = verb == "encode"
-    purpose = "Compress audio with a codec." if encodes else "Turn a codec's bitstreams or arrays into WAV files."
-    parser = argparse.ArgumentParser(f"lightning {verb}", description=purpose)
-    parser.add_argument("--ckpt_path", type=_path, required=True)
-    parser.add_argument("--input", type=_path, required=True, help="a file, or a folder tree")
-    parser.add_argument("--output", type=_path, required=True, help="a file, or a folder that mirrors the input")
-    parser.add_argument("--bandwidth", type=float, help="in kbit/s; by default all codebooks")
-    if encodes:
-        parser.add_argument("--format", choices=("ltc", "npy"), help="a bitstream (the default), or an array of codes")
-    else:
-        parser.add_argument("--sample_rate", type=int, help="by default the source's own")
-    parser.add_argument("--device", help="such as cpu or cuda:1; by default CUDA if there is any")
-    args = parser.parse_args(options)
-
-    from lit_tasks.codec.files import codec_on
-
-    codec = codec_on(_open_task(args.ckpt_path), args.device, args.ckpt_path)
-    if encodes:
-        written = codec.encode_files(args.input, args.output, args.bandwidth, args.format)
-    else:
-        written = codec.decode_files(args.input, args.output, args.bandwidth, args.sample_rate)
-    print(*written, sep="\n")
+    print(prepare_voice(**given))
 
 
 def _schedule(verb: str, options: list[str]) -> None:
     from lit_tasks.cli import schedule
-    from schedule_model import command
 
-    command.main(options, command.Recipes(schedule.settings_from, schedule.layered))
-
-
-def _prepare(verb: str, options: list[str]) -> None:
-    parser = argparse.ArgumentParser("lightning prepare", description="Make the experiment folder of a voice run.")
-    add = parser.add_argument
-    add(
-        "sources", nargs="+", help="a .list file, a metadata.csv, or a folder of recordings with .txt files beside them"
-    )
-    add("--output", required=True, help="the experiment folder; what it has already is not prepared again")
-    add("--encoder", help="a speech encoder's hub name or folder; by default chinese-hubert-base")
-    add("--language", default="en", help="of transcripts that do not name their own: en, zh, yue, ja or ko")
-    add("--encoding", help="of text files that are not Unicode, such as gbk")
-    add("--audio_folder", help="where the recordings of a list are, whatever its paths say")
-    add("--device", help="where the encoder runs; by default on CUDA if there is one")
-    args = parser.parse_args(options)
-
-    from datamodules import prepare_voice
-
-    print(prepare_voice(**vars(args)))
-
-
-def _recipes(verb: str, options: list[str]) -> None:
-    parser = argparse.ArgumentParser("lightning recipes", description="List the recipes, or print one.")
-    parser.add_argument("name", nargs="?")
-    name = parser.parse_args(options).name
-
-    from lit_tasks import recipes
-
-    if name is not None:
-        print(recipes.text(name), end="")
-        return
-    width = max(map(len, recipes.names()))
-    for name in recipes.names():
-        print(f"{name:{width}}  {recipes.summary(name)}")
-
-
-def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
-    return {name: value for name in names if (value := getattr(args, name)) is not None}
-
-
-def _path(text: str) -> Path:
-    return Path(text).expanduser()
+    schedule.main(options)
 
 
 _VERBS: dict[str, Callable[[str, list[str]], None]] = {
     **dict.fromkeys(("fit", "validate", "test", "predict"), _run_trainer),
     "prepare": _prepare,
-    "export": _export,
-    "import": _import,
-    **dict.fromkeys(("encode", "decode"), _code),
+    "export": verbs.export,
+    "import": verbs.import_,
+    **dict.fromkeys(("encode", "decode"), verbs.code),
     "schedule": _schedule,
-    "recipes": _recipes,
+    "recipes": verbs.list_recipes,
 }
 
 if __name__ == "__main__":

@@ -132,7 +132,7 @@ def _our_coding(clock: Clock) -> None:
 def _encodec_coding(clock: Clock) -> None:
     from encodec import EncodecModel
 
-    from lit_tasks.codec.names import academicodec_names
+    from lit_tasks.codec.formats.names import academicodec_names
     from lit_tasks.codec.networks.architecture import Architecture
     from lit_tasks.codec.networks.seanet import SEANet
 

@@ -3,8 +3,8 @@
 from callbacks.audio_logger import AudioLogger
 from callbacks.audio_predictions import AudioPredictionWriter
 from callbacks.checkpoints import RunCheckpoints
+from callbacks.image_predictions import ImagePredictionWriter
 from callbacks.lora import LoRACheckpoint
-from callbacks.predictions import ImagePredictionWriter
 from callbacks.preemption import Preemption
 from callbacks.report import RunReport
 

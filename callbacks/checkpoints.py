@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 import lightning
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging
 
-from lit_tasks.cli.arguments import CHECKPOINTS
 from lit_tasks.console import say
 from lit_tasks.errors import UserError, check_range
-from lit_tasks.files import remove_unfinished
+from lit_tasks.files import CHECKPOINTS, as_path, remove_unfinished, same_place
 from lit_tasks.task import Task
+from lit_tasks.training.base import of_kind
+from lit_tasks.training.resume import save_atomically
 
 # However slow the disk, saving in mid-epoch takes no more than this share of the time.
 _MOST_TIME_SAVING = 0.05
@@ -19,6 +20,8 @@ _MOST_TIME_SAVING = 0.05
 
 class RunCheckpoints(Checkpoint):
     """Writes to `default_root_dir/checkpoints`: last.ckpt often, and best.ckpt whenever the task has improved."""
+
+    option_group = "checkpoints"
 
     def __init__(
         self,
@@ -36,12 +39,16 @@ class RunCheckpoints(Checkpoint):
         check_range("checkpoints.every_n_steps", every_n_steps, 1)
         check_range("checkpoints.keep_every_n_epochs", keep_every_n_epochs, 1)
         self._seconds, self._steps, self._kept_epochs = every_n_seconds, every_n_steps, keep_every_n_epochs
-        self.best_model_path = self.last_model_path = ""
+        self.best_model_path = self.last_model_path = self._folder = ""
         self._next_save = 0.0
         self._step_seen = 0
 
     def _path(self, trainer: lightning.Trainer, name: str) -> Path:
-        return Path(trainer.default_root_dir) / CHECKPOINTS / f"{name}.ckpt"
+        return as_path(self._folder or trainer.default_root_dir) / CHECKPOINTS / f"{name}.ckpt"
+
+    def setup(self, trainer: lightning.Trainer, task: lightning.LightningModule, stage: str) -> None:
+        self._folder = trainer.strategy.broadcast(trainer.default_root_dir)  # only the first rank knows a new one
+        save_atomically(trainer)
 
     def save_last(self, trainer: lightning.Trainer) -> None:
         started = time.monotonic()
@@ -52,7 +59,7 @@ class RunCheckpoints(Checkpoint):
 
     def on_fit_start(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
         last = self._path(trainer, "last")
-        resumes_it = trainer.ckpt_path is not None and Path(trainer.ckpt_path).resolve() == last.resolve()
+        resumes_it = trainer.ckpt_path is not None and same_place(trainer.ckpt_path, last)
         if last.exists() and not resumes_it and self.last_model_path != str(last):
             raise UserError(f"{last} belongs to another run. Choose another default_root_dir, or resume from it.")
 
@@ -94,5 +101,10 @@ class RunCheckpoints(Checkpoint):
     def on_train_epoch_end(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
         epochs = trainer.current_epoch + 1
         if self._kept_epochs and epochs % self._kept_epochs == 0 and trainer.is_last_batch:
-            trainer.save_checkpoint(self._path(trainer, f"epoch-{epochs:03}"), weights_only=False)
+            trainer.save_checkpoint(str(self._path(trainer, f"epoch-{epochs:03}")), weights_only=False)
         self.save_last(trainer)  # also when a limit ends the run in mid-epoch
+
+    def on_train_end(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
+        if of_kind(trainer, StochasticWeightAveraging):  # it may only now have put its average in the module
+            self.save_last(trainer)
+            say(f"The weights that StochasticWeightAveraging averaged are in {self.last_model_path}.")

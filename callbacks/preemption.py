@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import threading
+from contextlib import ExitStack
 from typing import Any
 
 import lightning
@@ -26,16 +27,17 @@ class Preemption(lightning.Callback):
     def __init__(self) -> None:
         self._received = self._step_seen = self._shared_batches = 0
         self._accumulating = False
-        self._previous: dict[int, Any] = {}
+        self._undo = ExitStack()
 
     def setup(self, trainer: lightning.Trainer, task: lightning.LightningModule, stage: str) -> None:
-        private.disable_signal_handlers(trainer)
+        private.disable_signal_handlers(trainer, self._undo)
 
     def on_fit_start(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
         self._received = 0
         if threading.current_thread() is threading.main_thread():
             numbers = filter(None, (signal.SIGINT, signal.SIGTERM, _requeue_signal(trainer)))
-            self._previous = {number: signal.signal(number, self._note) for number in dict.fromkeys(numbers)}
+            for number in dict.fromkeys(numbers):
+                self._undo.callback(signal.signal, number, signal.signal(number, self._note) or signal.SIG_DFL)
 
     def _note(self, number: int, frame: Any) -> None:
         if number == signal.SIGINT == self._received:
@@ -75,9 +77,7 @@ class Preemption(lightning.Callback):
         raise StoppedOnRequest(128 + number)
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
-        while self._previous:
-            number, handler = self._previous.popitem()
-            signal.signal(number, handler or signal.SIG_DFL)
+        self._undo.close()
 
     on_exception = teardown
 

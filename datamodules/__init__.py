@@ -1,6 +1,7 @@
 """LightningDataModules that check their input first, shard themselves and resume where they stopped."""
 
 from datamodules.audio_folder import AudioFolderDataModule
+from datamodules.base import DataModule
 from datamodules.demos import demo_data
 from datamodules.image_folder import ImageFolderDataModule
 from datamodules.image_table import ImageTableDataModule
@@ -9,6 +10,7 @@ from datamodules.voice.prepare import prepare_voice
 
 __all__ = [
     "AudioFolderDataModule",
+    "DataModule",
     "ImageFolderDataModule",
     "ImageTableDataModule",
     "VoiceDataModule",

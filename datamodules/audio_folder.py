@@ -3,9 +3,11 @@
 import hashlib
 import json
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import Dataset
 
@@ -19,9 +21,8 @@ from datamodules.split_names import SPLIT_NAMES
 from lit_tasks.codec.networks.architecture import Architecture
 from lit_tasks.errors import UserError, check_choice, check_range, listed
 from lit_tasks.files import PathLike, csv_text, write_text
-from lit_tasks.media.audio import inspect_audio, is_audio_name
+from lit_tasks.media.audio import exactly, inspect_audio, is_audio_name, resampled
 from lit_tasks.media.files import visible_entries
-from lit_tasks.task import Task
 
 _LARGEST_EPOCH = 50_000
 _OPTIONS = {"train": "root", "val": "val_root", "test": "test_root"}
@@ -38,6 +39,7 @@ class AudioFolderDataModule(DataModule):
     source_options = tuple(_OPTIONS.values())
     epoch_options = ("segment_seconds", "sampling", "epoch_size")
     evaluates_singly = True
+    demo_maker = ("codec", demo.vowels_folder)
 
     def __init__(
         self,
@@ -76,7 +78,7 @@ class AudioFolderDataModule(DataModule):
             demo: Use generated sample data if no data is given.
             batch_size: Segments in a batch on each device.
             num_workers: Loader processes for each device; by default some on CUDA, and none elsewhere.
-            seed: Seeds the segments and their order; by default the seed of `seed_everything`, or 0.
+            seed: Seeds the segments and their order; by default the seed of `seed_everything`, or a random one.
         """
         super().__init__(batch_size, num_workers, seed)
         check_range("data.segment_seconds", segment_seconds, 0.01, 120)
@@ -90,12 +92,6 @@ class AudioFolderDataModule(DataModule):
             raise UserError("--data.epoch_size applies only with --data.sampling duration.")
         self.clips: dict[str, list[Clip]] = {}
         self.split_was_made = self._split_in_place = False
-        self.predicted: Path | None = None
-
-    def predict_on(self, input: PathLike) -> "AudioFolderDataModule":
-        """Choose what `Trainer.predict` reads: a recording, a folder tree or a file list."""
-        self.predicted = Path(input).expanduser()
-        return self
 
     def scan(self, stage: str) -> None:
         if stage == "predict":
@@ -121,8 +117,7 @@ class AudioFolderDataModule(DataModule):
 
     def _unseen(self, split: str) -> list[Clip]:
         """Of unsplit data, return what the task was not trained on; if that is unknown, the seeded split."""
-        clips, trained_on = self.clips["train"], getattr(self._task, "trained_on", None)
-        seen = None if trained_on is None else set(trained_on.tolist())
+        clips, seen = self.clips["train"], self.trained_on
         unseen = [clip for clip in clips if hash_number(clip.info.digest) not in (seen or ())]
         if seen is None or len(unseen) < len(clips):
             train, held_out = self._split(clips)
@@ -133,10 +128,18 @@ class AudioFolderDataModule(DataModule):
         self.findings.note(f"The data has no '{split}' split. Scoring the {_amount(unseen)} held out from training.")
         return unseen
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if stage == "fit" and isinstance(self._task, Task):
-            self._task.trained_on = torch.tensor([hash_number(clip.info.digest) for clip in self.clips["train"]])
+    def info(self, stage: str) -> dict[str, Any]:
+        hashes = [hash_number(clip.info.digest) for clip in self.clips.get("train", ())]
+        return {"trained_on": torch.tensor(hashes)} if stage == "fit" else {}
+
+    @property
+    def predicted_files(self) -> list[Path]:
+        return [clip.path for clip in self.clips["predict"]]
+
+    def as_recorded(self, index: int, audio: np.ndarray, rate: int) -> tuple[Iterable[np.ndarray], int]:
+        """Return a prediction at its recording's own rate and length."""
+        info = self.clips["predict"][index].info
+        return exactly(resampled([audio], rate, info.rate), info.frames), info.rate
 
     def _sources(self) -> dict[str, Path]:
         given = {split: Path(self.hparams[name]) for split, name in _OPTIONS.items() if self.hparams[name] is not None}
@@ -193,12 +196,8 @@ class AudioFolderDataModule(DataModule):
             )
 
     @property
-    def _task(self) -> Any:
-        return self.trainer.lightning_module if self.trainer else None
-
-    @property
     def _rate(self) -> int:
-        return getattr(self._task, "sample_rate", Architecture.sample_rate)
+        return self.input_spec.get("sample_rate", Architecture.sample_rate)
 
     def dataset(self, split: str) -> Dataset[Any]:
         if split in ("val", "test") and self.split_was_made and not self._split_in_place:

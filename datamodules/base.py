@@ -1,23 +1,31 @@
 """The base of every data module: sharding, per-sample seeding and a saved position."""
 
+import functools
 import os
 import pickle
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Self
 
 import lightning
 import numpy as np
 import torch
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.utils.data import DataLoader, Dataset
 
 from datamodules.findings import Findings
+from datamodules.loaders import FirstEpoch, OwnShare, TrainingLoader
 from datamodules.sampling import STEP, Position, RemainingBatches, evaluation_share, random_stream, shuffled_batches
 from datamodules.workers import default_workers, leave_signals_to_the_trainer
-from lit_tasks.checkpoint import make_options_storable, plain
-from lit_tasks.distributed import data_share, gather, require_agreement
+from lit_tasks.distributed import data_share, gather, rank_of_ranks, require_agreement
 from lit_tasks.errors import UserError, check_range
+from lit_tasks.files import PathLike
+from lit_tasks.hooks import keep_our_hooks
+from lit_tasks.options import SavedOptions
 from lit_tasks.strategies.fsdp import is_sharding
+from lit_tasks.task import Task
 from lit_tasks.training import private
 
 _DEVICES = "the number of devices"
@@ -25,7 +33,7 @@ _BATCH_SIZE = "--data.batch_size"
 _ACCUMULATION = "--trainer.accumulate_grad_batches"
 
 
-class DataModule(lightning.LightningDataModule, ABC):
+class DataModule(SavedOptions, lightning.LightningDataModule, ABC):
     """Makes a resumed run see the batches and the random numbers of an unbroken one.
 
     A subclass supplies `scan`, `dataset` and `fingerprint`. Its datasets are indexed by `Draw`, and take all
@@ -39,21 +47,21 @@ class DataModule(lightning.LightningDataModule, ABC):
     collate: Callable[[list[Any]], Any] | None = None
     # For samples that differ in length outside training, and whose scores padding would change.
     evaluates_singly: ClassVar[bool] = False
+    # The name by which `demo_data` knows this workload, and the function that makes its sample data.
+    demo_maker: ClassVar[tuple[str, Callable[[], Path]] | None] = None
 
     def __init__(self, batch_size: int = 16, num_workers: int | None = None, seed: int | None = None) -> None:
         """
         Args:
             batch_size: Samples in a batch on each device.
             num_workers: Loader processes for each device; by default some on CUDA, and none elsewhere.
-            seed: Seeds the order and the augmentation; by default the seed of `seed_everything`, or 0.
+            seed: Seeds the order and the augmentation; by default the seed of `seed_everything`, or a random one.
         """
         super().__init__()
         check_range("data.batch_size", batch_size, 1)
         check_range("data.num_workers", num_workers, 0, 256)
         check_range("data.seed", seed, 0)
-        self.save_hyperparameters(logger=False)
-        self.batch_size, self.num_workers, self._chosen_seed = plain([batch_size, num_workers, seed], "seed")
-        make_options_storable(self)
+        self._save_options()
         for name in self.source_options:
             if self.hparams.get(name) == "":
                 raise UserError(f"--data.{name} is empty.")
@@ -66,6 +74,60 @@ class DataModule(lightning.LightningDataModule, ABC):
         self._refusal: str | None = None
         # The samples in a batch over all devices, in a checkpoint whose epochs were cut up differently.
         self._earlier_batch: int | None = None
+        # Whether the position is a checkpoint's, and so within or past the epoch that the Trainer is about to open.
+        self._restored = False
+        self._random_states: dict[torch.device, torch.Tensor] = {}
+        self.predicted: Path | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        keep_our_hooks(cls, lambda name: name.startswith("on_") or name == "teardown")
+
+    @property
+    def batch_size(self) -> int:
+        return self.hparams["batch_size"]
+
+    @batch_size.setter
+    def batch_size(self, size: int) -> None:
+        self.hparams["batch_size"] = size
+
+    @property
+    def num_workers(self) -> int | None:
+        return self.hparams["num_workers"]
+
+    @num_workers.setter
+    def num_workers(self, count: int | None) -> None:
+        self.hparams["num_workers"] = count
+
+    @property
+    def hparams_initial(self) -> Any:
+        """What loggers get: the options as they are now, after any tuning."""
+        return self._logged_options(self.trainer and self.trainer.lightning_module, "data.")
+
+    @property
+    def _task(self) -> Task | None:
+        module = self.trainer.lightning_module if self.trainer else None
+        return module if isinstance(module, Task) else None
+
+    @property
+    def input_spec(self) -> dict[str, Any]:
+        """What the task asks of its batches; nothing, if there is no task of ours."""
+        return self._task.input_spec if self._task else {}
+
+    @property
+    def trained_on(self) -> set[int] | None:
+        """The short hashes of the files that the task was trained on, if they are known."""
+        hashes = self._task.trained_on if self._task else None
+        return None if hashes is None else set(hashes.tolist())
+
+    def info(self, stage: str) -> dict[str, Any]:
+        """Return what the task's `adapt_to` gets, after `scan`."""
+        return {}
+
+    def predict_on(self, input: PathLike) -> Self:
+        """Choose what `Trainer.predict` reads: a file, a folder tree, or a table or list of files."""
+        self.predicted = Path(input).expanduser()
+        return self
 
     @abstractmethod
     def scan(self, stage: str) -> None:
@@ -128,42 +190,60 @@ class DataModule(lightning.LightningDataModule, ABC):
         if self._scanned != stage:
             self._scan(getattr(stage, "value", stage))
         self._scanned = None  # the files may have changed by the next call
-        if self.trainer is not None:
-            private.disable_sampler_injection(self.trainer)
         if stage == "fit":
-            seed = self._chosen_seed
-            self._seed = int(os.environ.get("PL_GLOBAL_SEED", 0)) if seed is None else seed
+            self._seed, self._restored = self._choose_seed(), False
             self._position.epoch, self._position.batch = self.trainer.current_epoch if self.trainer else 0, 0
             if self.trainer is not None and self.trainer.world_size > 1:
                 require_agreement({"the data": self.fingerprint(), "the seed": self._seed} | self._settings())
+        if self._task is not None:
+            # Here rather than in the task's setup, so that the network exists when the callbacks' setup runs.
+            self._task.adapt_to(self.info(getattr(stage, "value", stage)))
+
+    def _choose_seed(self) -> int:
+        if self.hparams["seed"] is not None:
+            return self.hparams["seed"]
+        if "PL_GLOBAL_SEED" in os.environ or self.trainer is None:
+            return int(os.environ.get("PL_GLOBAL_SEED", 0))
+        return gather(zlib.crc32(torch.get_rng_state().numpy().tobytes()))[0]
 
     @property
     def _fitting(self) -> bool:
         return self.trainer is not None and self.trainer.state.fn == "fit"
 
-    @property
     def _rank_of_ranks(self) -> tuple[int, int]:
-        return data_share(self.trainer.strategy) if self.trainer else (0, 1)
+        return data_share(self.trainer.strategy) if self.trainer else rank_of_ranks()
 
     def train_dataloader(self) -> DataLoader[Any]:
         dataset: Any = self.dataset("train")
-        if self.trainer is not None and self._position.batch == 0:
+        trainer: Any = self.trainer
+        if trainer is not None and not (trainer.callbacks or self._restored):
+            self._position.batch = 0  # the Tuner is starting a trial of another batch size
+        if trainer is not None and self._position.batch == 0:
             # A checkpoint that was imported has an epoch, but no position.
-            self._position.epoch = max(self._position.epoch, self.trainer.current_epoch)
-        batches = RemainingBatches(
-            lambda random: self.plan_epoch(len(dataset), *self._rank_of_ranks, random), self._position, self._seed
-        )
-        if self.trainer is not None and self._earlier_batch is not None:
-            self._carry_position(self.trainer, self._earlier_batch, len(batches))
+            self._position.epoch = max(self._position.epoch, trainer.current_epoch)
+        batches = OwnShare(functools.partial(self._deal, len(dataset)), self._rank_of_ranks, self._begin_epoch)
+        if trainer is not None and self._earlier_batch is not None:
+            self._carry_position(trainer, self._earlier_batch, len(batches))
             self._earlier_batch = None
-        return _PositionedLoader(dataset, batch_sampler=batches, **self._loader_options())
+        return TrainingLoader(dataset, batch_sampler=batches, **self._loader_options())
+
+    def _deal(self, count: int, rank: int, ranks: int) -> RemainingBatches:
+        position = FirstEpoch(self._position) if getattr(self.trainer, "overfit_batches", 0) else self._position
+        return RemainingBatches(functools.partial(self.plan_epoch, count, rank, ranks), position, self._seed)
+
+    def _begin_epoch(self, epoch: int) -> None:
+        """Counting alone would miss an epoch that a hook cut short, and a loader that is used without this module."""
+        if not self._restored:
+            self._position.epoch, self._position.batch = epoch, 0
+        self._restored = False
 
     def _carry_position(self, trainer: lightning.Trainer, earlier_batch: int, batches: int) -> None:
         """Go on from the last whole step that does not pass the samples already seen."""
-        done = length = private.limited_epoch_length(trainer, batches)
+        limit = trainer.limit_train_batches
+        done = length = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
         if self._position.batch:
             seen = self._position.batch * earlier_batch
-            done = min(seen // (self.batch_size * self._rank_of_ranks[1]), length - 1)
+            done = min(seen // (self.batch_size * self._rank_of_ranks()[1]), length - 1)
             done = self._position.batch = done - done % trainer.accumulate_grad_batches
         private.move_within_epoch(trainer, done)
 
@@ -180,8 +260,8 @@ class DataModule(lightning.LightningDataModule, ABC):
         dataset: Any = self.dataset(split)
         # Sharded weights are gathered in each pass, so all ranks must make the same passes.
         lockstep = is_sharding(self.trainer)
-        rank, ranks = (0, 1) if lockstep and self.evaluates_singly else self._rank_of_ranks
-        share = evaluation_share(len(dataset), rank, ranks, even=lockstep)
+        place = (lambda: (0, 1)) if lockstep and self.evaluates_singly else self._rank_of_ranks
+        share = OwnShare(functools.partial(evaluation_share, len(dataset), even=lockstep), place)
         size = 1 if self.evaluates_singly else self.batch_size
         return DataLoader(dataset, batch_size=size, sampler=share, **self._loader_options())
 
@@ -202,21 +282,45 @@ class DataModule(lightning.LightningDataModule, ABC):
         # The position is counted here, since the loader runs ahead and the Trainer's own count is restored late.
         if self.trainer is not None and self.trainer.training:
             position = self._position
-            key = (self._seed, STEP, position.epoch, position.batch, self._rank_of_ranks[0])
-            torch.manual_seed(int(random_stream(*key).integers(2**63)))
+            key = (self._seed, STEP, position.epoch, position.batch, self._rank_of_ranks()[0])
+            self._seed_step(self.trainer.strategy.root_device, int(random_stream(*key).integers(2**63)))
             position.batch += 1
             if position.batch >= self.trainer.num_training_batches:
                 position.epoch, position.batch = position.epoch + 1, 0
+        module = self.trainer and self.trainer.lightning_module
+        if module and is_overridden("on_before_batch_transfer", module):  # Lightning calls only one of the two
+            return module.on_before_batch_transfer(batch, dataloader_idx)
         return batch
+
+    def _seed_step(self, device: torch.device, seed: int) -> None:
+        if not self._random_states:
+            self._random_states[torch.device("cpu")] = torch.get_rng_state()
+            if device.type != "cpu":
+                self._random_states[device] = torch.get_device_module(device).get_rng_state(device)
+        torch.default_generator.manual_seed(seed)
+        if device.type != "cpu":
+            torch.get_device_module(device).manual_seed(seed)
+
+    def teardown(self, stage: str) -> None:
+        """Give the process its random numbers back, or the last step's seed would fix all that it draws later."""
+        while self._random_states:
+            device, state = self._random_states.popitem()
+            if device.type == "cpu":
+                torch.set_rng_state(state)
+            else:
+                torch.get_device_module(device).set_rng_state(state, device)
+
+    def on_exception(self, exception: BaseException) -> None:
+        DataModule.teardown(self, "fit")
 
     def _settings(self) -> dict[str, Any]:
         """What shapes training beside the task's own options, under the names that the user knows."""
         harmless = {*self.source_options, "num_workers", "seed"}
-        settings = {f"--data.{name}": value for name, value in self.hparams.items() if name not in harmless}
+        settings = {f"--data.{name}": value for name, value in self.current_options().items() if name not in harmless}
         if self.trainer is not None:
             names = ("accumulate_grad_batches", "gradient_clip_val", "precision")
             settings |= {f"--trainer.{name}": getattr(self.trainer, name) for name in names}
-        return settings | {_BATCH_SIZE: self.batch_size, _DEVICES: self._rank_of_ranks[1]}
+        return settings | {_DEVICES: self._rank_of_ranks()[1]}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -235,10 +339,11 @@ class DataModule(lightning.LightningDataModule, ABC):
                 "The data differs from what the checkpoint was trained on: files, labels or the split have changed. "
                 "Restore it to resume, or start a new run from these weights with --model.init_from CHECKPOINT."
             )
-        if self._chosen_seed not in (None, state_dict["seed"]):
-            raise UserError(f"--data.seed is {self._chosen_seed} here and {state_dict['seed']} in the checkpoint.")
-        self._name_changes(state_dict)
-        self._seed = state_dict["seed"]
+        if self.hparams["seed"] not in (None, state_dict["seed"]):
+            raise UserError(f"--data.seed is {self.hparams['seed']} here and {state_dict['seed']} in the checkpoint.")
+        if state_dict["epoch"] or state_dict["batch"]:
+            self._name_changes(state_dict)
+        self._seed, self._restored = state_dict["seed"], True
         self._position.epoch, self._position.batch = state_dict["epoch"], state_dict["batch"]
 
     def _name_changes(self, saved: dict[str, Any]) -> None:
@@ -255,13 +360,3 @@ class DataModule(lightning.LightningDataModule, ABC):
         if {_DEVICES, _BATCH_SIZE, _ACCUMULATION, *(f"--data.{name}" for name in self.epoch_options)} & {*changed}:
             self.findings.note("The order of the samples will differ from that of an unbroken run.")
             self._earlier_batch = before[_BATCH_SIZE] * before[_DEVICES]
-
-
-class _PositionedLoader(DataLoader[Any]):
-    """Tells Lightning that it resumes, which it does, through the data module's position."""
-
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        pass

@@ -1,22 +1,26 @@
 """The sample data of the demo recipes, for notebooks and for seeing how input is laid out."""
 
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
-from datamodules.audio.demo import vowels_folder
-from datamodules.vision.demo import counts_table, shapes_folder
-from datamodules.voice.demo import demo_experiment
+from datamodules.base import DataModule
 from lit_tasks.errors import UserError
-
-_MAKERS = {"classify": shapes_folder, "regress": counts_table, "codec": vowels_folder, "voice": demo_experiment}
 
 
 def demo_data(workload: str) -> Path:
     """Generate a demo's data in the cache, and return what its data module takes as the first argument.
 
     Args:
-        workload: "classify" for class folders, "regress" for a table, "codec" for a folder of recordings, or
-            "voice" for an experiment folder.
+        workload: A demo recipe's name, without "-demo".
     """
-    if workload not in _MAKERS:
-        raise UserError(f"There is no demo data for {workload!r}. Choose one of: {', '.join(_MAKERS)}.")
-    return _MAKERS[workload]()
+    makers = dict(_makers(DataModule))
+    if workload not in makers:
+        raise UserError(f"There is no demo data for {workload!r}. Choose one of: {', '.join(sorted(makers))}.")
+    return makers[workload]()
+
+
+def _makers(kind: Any) -> Iterator[tuple[str, Callable[[], Path]]]:
+    for subclass in kind.__subclasses__():
+        yield from filter(None, [subclass.demo_maker])
+        yield from _makers(subclass)

@@ -17,7 +17,6 @@ from datamodules.vision.module import ImageDataModule
 from datamodules.vision.sample import Sample
 from lit_tasks.errors import UserError, listed
 from lit_tasks.vision.batches import Classes
-from lit_tasks.vision.classifier import ImageClassifier
 
 MAX_CLASSES = 50_000
 
@@ -30,6 +29,7 @@ class ImageFolderDataModule(ImageDataModule):
     """
 
     stratified = True
+    demo_maker = ("classify", demo.shapes_folder)
 
     def __init__(
         self,
@@ -58,19 +58,29 @@ class ImageFolderDataModule(ImageDataModule):
             raise UserError("--data.label_separator is empty.")
         self.classes: list[str] = []
         self._flag_columns: list[str] = []
+        self._found_names: list[list[str]] = []
 
     @property
-    def _classifier(self) -> ImageClassifier | None:
-        task = self._task
-        return task if isinstance(task, ImageClassifier) and task.blueprint else None
+    def _model_classes(self) -> list[str] | None:
+        """The classes of a task that is built already. One from a file that stored no names takes the data's."""
+        spec = self.input_spec
+        fitting = (names for names in self._found_names if len(names) == len(spec["classes"]))
+        return next(fitting, spec["classes"]) if spec.get("unnamed") else spec.get("classes")
+
+    def scan(self, stage: str) -> None:
+        self._found_names = []
+        super().scan(stage)
+
+    def info(self, stage: str) -> dict[str, Any]:
+        return super().info(stage) | {"classes": self._model_classes or []}
 
     @property
     def _many(self) -> bool | None:
         """Whether the data is multi-label; None where nothing says so, and a cell with separators is suspect."""
         if self.hparams["multi_label"] is not None:
             return bool(self.hparams["multi_label"])
-        if self._classifier is not None:
-            return self._classifier.multi_label
+        if "multi_label" in self.input_spec:
+            return bool(self.input_spec["multi_label"])
         several = isinstance(self.hparams["label"], list) and len(self.hparams["label"]) > 1
         return True if several or self.hparams["label_separator"] else None
 
@@ -94,16 +104,16 @@ class ImageFolderDataModule(ImageDataModule):
         else:
             return super()._find(sources, splits)
         samples, split_folders = folders.class_folders(sources["root"], splits, self.findings)
-        if self._classifier is not None and "train" in split_folders:
-            self._classifier.name_classes(folders.class_names(split_folders["train"]))
+        if "train" in split_folders:
+            self._found_names.append(folders.class_names(split_folders["train"]))
         return samples
 
     def _is_other_data(self, root: Path, table: Path) -> bool:
         """To score a table's classifier, a root may be where the table's images went, or class folders of others."""
-        if self._fitting or self._classifier is None or not root.is_dir():
+        if self._fitting or (classes := self._model_classes) is None or not root.is_dir():
             return False
         tops = [root, *(path for path in root.iterdir() if path.name.lower() in SPLIT_NAMES and path.is_dir())]
-        if set(self._classifier.classes).isdisjoint(name for top in tops for name in folders.class_names(top)):
+        if set(classes).isdisjoint(name for top in tops for name in folders.class_names(top)):
             return False
         try:
             listing = read_table(table, root, self._format, Findings())
@@ -130,12 +140,13 @@ class ImageFolderDataModule(ImageDataModule):
 
     def _examine(self, samples: list[Sample], stage: str) -> list[Sample]:
         if stage != "fit":
-            if self._classifier is None:
+            self._found_names.append(_names(samples))
+            if (classes := self._model_classes) is None:
                 return samples  # `_targets` compares the names, once a checkpoint has brought its own
-            self._classifier.name_classes(_names(samples))
-            return self._of_known_classes(samples, self._classifier.classes, "the model")
+            return self._of_known_classes(samples, classes, "the model")
         warn_of_similar_names(samples, self.findings)
         self.classes = _names([sample for sample in samples if sample.split == "train"])
+        self._found_names.append(self.classes)
         if unused := [name for name in self._flag_columns if name not in self.classes]:
             self.findings.warn(f"no training image has {listed(unused)}, so the model gets no output for that.")
         if len(self.classes) > MAX_CLASSES:
@@ -170,7 +181,7 @@ class ImageFolderDataModule(ImageDataModule):
         return Classes(self.classes, [counts[name] for name in self.classes], len(train), bool(self._many))
 
     def _targets(self, split: str) -> torch.Tensor:
-        classes = self._classifier.classes if self._classifier else self.classes or _names(self.samples[split])
+        classes = self._model_classes or self.classes or _names(self.samples[split])
         if not set(classes).issuperset(_names(self.samples[split])):
             self.samples[split] = self._of_known_classes(list(self.samples[split]), classes, "the model")
         samples = self.samples[split]

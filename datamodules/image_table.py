@@ -23,6 +23,7 @@ class ImageTableDataModule(ImageDataModule):
     """
 
     stratified = False
+    demo_maker = ("regress", demo.counts_table)
 
     def __init__(
         self,
@@ -62,10 +63,10 @@ class ImageTableDataModule(ImageDataModule):
         return super()._find(sources, splits)
 
     def _samples_in(self, table: Table, first: bool) -> list[Sample]:
-        options, task = self.hparams, self._task
+        options = self.hparams
         if first:
             self._marks_seen = set()
-            self.targets = (task.hparams.get("targets") if task else None) or []
+            self.targets = self.input_spec.get("targets") or []
         names, samples = read_targets(
             table, options["target"], self.targets, options["group"], options["decimal"], self._marks_seen
         )
@@ -73,7 +74,7 @@ class ImageTableDataModule(ImageDataModule):
         return samples
 
     def _examine(self, samples: list[Sample], stage: str) -> list[Sample]:
-        logs = self._task is not None and self._task.hparams.get("log_targets")
+        logs = self.input_spec.get("positive_targets")
         if logs and (without_log := [str(sample) for sample in samples if min(map(float, sample.label)) <= 0]):
             raise UserError(
                 f"--model.log_targets needs positive targets, but zero or negative ones have no logarithm: "

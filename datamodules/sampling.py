@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch.utils.data import Sampler
 
 # Keeps the streams of the order, the samples and the steps apart.
@@ -21,6 +22,11 @@ class Draw(NamedTuple):
     item: int
     epoch: int | None = None
     seed: int = 0
+
+    @classmethod
+    def of(cls, index: "Draw | int") -> "Draw":
+        """A user's own loader asks by number, and gets other random numbers each time."""
+        return index if isinstance(index, Draw) else cls(int(index), None, int(torch.randint(2**62, ())))
 
     def random(self) -> np.random.Generator:
         """Return this sample's own random numbers, the same in whichever process loads it."""

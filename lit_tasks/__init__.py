@@ -6,23 +6,37 @@ from typing import TYPE_CHECKING, Any
 from lit_tasks.errors import UserError
 
 if TYPE_CHECKING:
-    from lit_tasks.codec.training import Codec
-    from lit_tasks.loading import load
+    from lit_tasks.checkpoint import load
+    from lit_tasks.codec.module import Codec
+    from lit_tasks.strategies.fsdp import FSDP2Strategy
     from lit_tasks.strategies.pipeline.strategy import PipelineStrategy
+    from lit_tasks.task import Task
     from lit_tasks.vision.classifier import ImageClassifier
     from lit_tasks.vision.regressor import ImageRegressor
-    from lit_tasks.voice.training import VoiceLoRA
+    from lit_tasks.voice.module import VoiceLoRA
 
-__all__ = ["Codec", "ImageClassifier", "ImageRegressor", "PipelineStrategy", "UserError", "VoiceLoRA", "load"]
+__all__ = [
+    "Codec",
+    "FSDP2Strategy",
+    "ImageClassifier",
+    "ImageRegressor",
+    "PipelineStrategy",
+    "Task",
+    "UserError",
+    "VoiceLoRA",
+    "load",
+]
 
 # Imported on first use, so that `lightning recipes` does not wait for torch.
 _HOMES = {
-    "Codec": "lit_tasks.codec.training",
+    "Codec": "lit_tasks.codec.module",
+    "FSDP2Strategy": "lit_tasks.strategies.fsdp",
     "ImageClassifier": "lit_tasks.vision.classifier",
     "ImageRegressor": "lit_tasks.vision.regressor",
     "PipelineStrategy": "lit_tasks.strategies.pipeline.strategy",
-    "VoiceLoRA": "lit_tasks.voice.training",
-    "load": "lit_tasks.loading",
+    "Task": "lit_tasks.task",
+    "VoiceLoRA": "lit_tasks.voice.module",
+    "load": "lit_tasks.checkpoint",
 }
 
 

@@ -50,6 +50,11 @@ def data_share(strategy: Any) -> tuple[int, int]:
     return share["rank"], share["num_replicas"]
 
 
+def counts_samples(trainer: Any) -> bool:
+    """Whether this is the first of the ranks that see the same data, as those of a pipeline do."""
+    return bool(trainer.global_rank % (trainer.world_size // data_share(trainer.strategy)[1]) == 0)
+
+
 def sum_over_ranks(tensor: Tensor) -> Tensor:
     """Add every rank's tensor to this one, in place."""
     if _several():

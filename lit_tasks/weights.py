@@ -1,24 +1,27 @@
 """Read and write files of tensors, without running any code that they hold."""
 
+import io
 import pickle
 import re
 import zipfile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from lit_tasks.errors import UserError, first_line
-from lit_tasks.files import PathLike, replacing
+from lit_tasks.files import MARK, PathLike, as_path, is_local, replacing
 
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
+# torch.save does not compress, and weights barely shrink, so only an archive made to fill the memory goes past these.
+_MOST_GROWTH, _ALWAYS_UNPACKED_BYTES = 4, 256 * 2**20
 
 
 def weights_file(source: str, companions: tuple[str, ...] = ()) -> Path:
     """Return the file that a path, a model's folder or a hub repository means. `companions` are fetched beside it."""
-    path = Path(source).expanduser()
+    path = as_path(source)
     if path.is_dir():
         return path / "model.safetensors"
     if path.exists() or source.lower().endswith(_FILE_SUFFIXES) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source):
@@ -35,12 +38,12 @@ def weights_file(source: str, companions: tuple[str, ...] = ()) -> Path:
 
 def read_tensors(path: PathLike) -> dict[str, Any]:
     """Open a torch or safetensors file on the CPU."""
-    file = Path(path).expanduser()
+    file = as_path(path)
     if not file.is_file():
         raise UserError(f"{file} {'is a folder, not a file' if file.is_dir() else 'does not exist'}.")
     try:
         content = _read(file)
-    except PermissionError:
+    except (PermissionError, UserError):
         raise
     except pickle.UnpicklingError as error:
         raise UserError(
@@ -56,18 +59,38 @@ def read_tensors(path: PathLike) -> dict[str, Any]:
 
 def _read(file: Path) -> Any:
     if file.suffix.lower() == ".safetensors":
-        return safetensors.torch.load_file(file)
-    if zipfile.is_zipfile(file):
-        # torch.load does not verify the checksums that torch.save writes.
-        with zipfile.ZipFile(file) as archive:
+        return safetensors.torch.load_file(file) if is_local(file) else safetensors.torch.load(file.read_bytes())
+    with file.open("rb") if is_local(file) else io.BytesIO(file.read_bytes()) as stream:
+        return load_stream(stream, file)
+
+
+def load_stream(stream: BinaryIO, name: object) -> Any:
+    """`torch.load`, which by itself neither limits what it unpacks nor verifies the checksums that it wrote."""
+    if zipfile.is_zipfile(stream):
+        with zipfile.ZipFile(stream) as archive:
+            unpacked, packed = sum(entry.file_size for entry in archive.infolist()), stream.seek(0, io.SEEK_END)
+            if unpacked > max(_MOST_GROWTH * packed, _ALWAYS_UNPACKED_BYTES):
+                raise UserError(
+                    f"{name} unpacks to {unpacked >> 20:,} MB. The limit is {_MOST_GROWTH} times its size, or "
+                    f"{_ALWAYS_UNPACKED_BYTES >> 20} MB. If it is yours, save it again with torch.save."
+                )
             if any(entry.CRC for entry in archive.infolist()) and (broken := archive.testzip()):
                 raise zipfile.BadZipFile(f"wrong checksum in {broken}")
-    return torch.load(file, map_location="cpu", weights_only=True)
+    stream.seek(0)
+    return torch.load(stream, map_location="cpu", weights_only=True)
 
 
 def write_tensors(path: PathLike, content: dict[str, Any]) -> None:
     with replacing(path) as file:
         torch.save(content, file)
+
+
+def write_export(path: PathLike, content: dict[str, Any]) -> None:
+    """Write another program's format, with our mark as the archive's comment, which its readers pass over."""
+    with replacing(path) as file:
+        torch.save(content, file)
+        file.seek(-2, io.SEEK_END)  # the comment's length
+        file.write(len(MARK).to_bytes(2, "little") + MARK.encode())
 
 
 def bare_weights(content: dict[str, Any]) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ import cli
 
 _PRELOADED = ["lit_tasks.cli.trainer", "callbacks", "datamodules", "timm", "peft", "torch.utils.tensorboard"]
 _PRELOADED += ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.pipelining", "matplotlib.figure", "pystoi"]
-_PRELOADED += ["lit_tasks.vision.regressor", "lit_tasks.codec.training", "lit_tasks.voice.training", "tests.helpers"]
+_PRELOADED += ["lit_tasks.vision.regressor", "lit_tasks.codec.module", "lit_tasks.voice.module", "tests.helpers"]
 # Generous, since it only turns a hang into a failure.
 _SECONDS = 600
 

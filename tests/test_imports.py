@@ -51,8 +51,15 @@ def test_quick_answers_do_not_import_torch(arguments):
 
 
 def test_networks_losses_and_media_do_not_import_lightning():
-    names = ["media.images", "vision.network", "vision.backbones", "vision.lora", "vision.probe", "vision.scores"]
-    names += ["media.audio", "codec.generator", "codec.discriminators", "codec.objective", "codec.jobs"]
+    names = [
+        "media.images",
+        "vision.network",
+        "vision.backbones",
+        "vision.lora",
+        "vision.linear_head",
+        "vision.metrics",
+    ]
+    names += ["media.audio", "codec.networks.seanet", "codec.networks.discriminators", "codec.losses", "codec.files"]
     names += ["voice.networks.synthesizer", "voice.networks.vocoders", "voice.flow", "voice.synthesis", "voice.text"]
     assert "lightning" not in modules_after("\n".join(f"import lit_tasks.{name}" for name in names))
 

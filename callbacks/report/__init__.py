@@ -1,24 +1,24 @@
 """Write a run's metrics.json, report.html and split.csv."""
 
 import json
+import re
 import time
 from pathlib import Path
 from typing import Any
 
 import lightning
 
-from callbacks.report import codec, images, listening, page
-from lit_tasks.codec.task import CodecTask
+from callbacks.report import page
+from lit_tasks.checkpoint import declared
 from lit_tasks.console import say
+from lit_tasks.distributed import gather
 from lit_tasks.errors import UserError
-from lit_tasks.files import write_text
-from lit_tasks.media.listening import LISTEN
+from lit_tasks.files import METRICS, REPORT, SPLIT, as_path, check_replaceable, is_run_folder, sample_of, write_text
 from lit_tasks.task import Task
-from lit_tasks.vision.task import ImageTask
-from lit_tasks.voice.base import DEMO
 
 _SECONDS_BETWEEN_REPORTS = 60
-_NOISY_DEMO = "The demo's base is untrained, so it and the tuned model make loud noise. Turn the volume down."
+_OUR_METRICS = re.compile(rb'\{\s*"epoch": \d+,\s*"step": \d+,\s*"val/')
+_OUR_REPORT = re.compile(rb'class="lit-report"')
 
 
 class RunReport(lightning.Callback):
@@ -27,10 +27,20 @@ class RunReport(lightning.Callback):
     def __init__(self) -> None:
         self._next_report = 0.0
 
+    def on_fit_start(self, trainer: Any, task: lightning.LightningModule) -> None:
+        refusal = None
+        try:
+            if trainer.is_global_zero:
+                _check_folder(as_path(trainer.default_root_dir), task, trainer.datamodule)
+        except UserError as error:
+            refusal = str(error)
+        if refusal := gather(refusal)[0]:  # every rank stops, or the others would wait
+            raise UserError(refusal)
+
     def on_train_start(self, trainer: Any, task: lightning.LightningModule) -> None:
         self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
         if trainer.is_global_zero and getattr(trainer.datamodule, "split_was_made", False):
-            trainer.datamodule.save_split(Path(trainer.default_root_dir) / "split.csv")
+            trainer.datamodule.save_split(as_path(trainer.default_root_dir) / SPLIT)
 
     def on_train_epoch_end(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
         self._write_metrics(trainer, task)
@@ -61,32 +71,36 @@ class RunReport(lightning.Callback):
 
     def _write_metrics(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
         if trainer.is_global_zero and isinstance(task, Task) and task.best is not None:
-            write_text(
-                Path(trainer.default_root_dir) / "metrics.json", json.dumps(task.best["scores"], indent=2) + "\n"
-            )
+            write_text(as_path(trainer.default_root_dir) / METRICS, json.dumps(task.best["scores"], indent=2) + "\n")
 
     def _write_report(self, trainer: Any, task: lightning.LightningModule, status: str = "") -> Path | None:
         if not (trainer.is_global_zero and isinstance(task, Task)):
             return None
-        folder, data = Path(trainer.default_root_dir), trainer.datamodule
+        folder, data = as_path(trainer.default_root_dir), trainer.datamodule
         sections = [page.paragraph(status, "status")] if status else []
         if task.best is None:
             sections.append(page.paragraph("No validation has finished, so there are no scores."))
         else:
             sections.append(page.metrics_section(task))
-            if comparisons := task.best["review"].get(LISTEN):
-                if task.hparams.get("base") == DEMO:
-                    sections.append(page.paragraph(_NOISY_DEMO, "status"))
-                sections.append(listening.listening_section(comparisons))
             if len(task.history) > 1:
                 sections.append(page.curves_section(task))
-            if isinstance(task, ImageTask):
-                sections += images.sections(task, getattr(data, "samples", {}).get("val"))
-            if isinstance(task, CodecTask):
-                sections += codec.sections(task)
+            for make in task.report_sections if task.best["review"] else ():
+                sections += map(page.Html, declared(make)(task, data))
         if (findings := getattr(data, "findings", None)) is not None:
             sections.append(page.data_section(findings.notes, findings.skipped))
-        sections.append(page.settings_section({"Model": task.hparams, "Data": data.hparams if data else {}}))
-        write_text(folder / "report.html", page.document(f"{type(task).__name__}: {folder.absolute().name}", sections))
+        sections.append(page.settings_section({"Model": task.current_options(), "Data": data.hparams if data else {}}))
+        write_text(folder / REPORT, page.document(f"{type(task).__name__}: {folder.absolute().name}", sections))
         self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
-        return folder / "report.html"
+        return folder / REPORT
+
+
+def _check_folder(folder: Path, task: lightning.LightningModule, data: Any) -> None:
+    inputs = [data.hparams.get(name) for name in getattr(data, "source_options", ())]
+    recognisers: dict[str, Any] = (
+        {METRICS: _OUR_METRICS.match, REPORT: _OUR_REPORT.search} if isinstance(task, Task) else {}
+    )
+    if getattr(data, "split_was_made", False):
+        # A table cannot say whose it is, so it goes with the run beside it.
+        recognisers[SPLIT] = lambda _: is_run_folder(folder) or _OUR_REPORT.search(sample_of(folder / REPORT))
+    for name, is_ours in recognisers.items():
+        check_replaceable([folder / name], inputs, is_ours, "--trainer.default_root_dir")

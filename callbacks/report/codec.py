@@ -1,10 +1,12 @@
 """The report's sections for a codec."""
 
+from typing import Any
+
 from callbacks.report.page import Html, number, paragraph, section, table
-from lit_tasks.codec.task import CodecTask
+from lit_tasks.codec.module import Codec
 
 
-def sections(task: CodecTask) -> list[Html]:
+def sections(task: Codec, data: Any) -> list[Html]:
     assert task.best is not None
     metrics, review, shape = task.best["scores"], task.best["review"], task.generator.shape
     names = [name for name in task.headline_metrics if name != "codebook_usage"]

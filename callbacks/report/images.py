@@ -1,13 +1,13 @@
 """The report's sections for image classification and regression."""
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 from callbacks.report.page import Html, number, paragraph, picture, plot, section, table, tag
 from lit_tasks.media.images import UnreadableImage, read_image
 from lit_tasks.vision.classifier import ImageClassifier
-from lit_tasks.vision.task import ImageTask
+from lit_tasks.vision.module import ImageTask
 
 _THUMBNAIL = 224
 _LARGEST_MATRIX = 40
@@ -15,8 +15,9 @@ _MOST_CONFUSIONS = 30
 _MOST_PLOTS = 12
 
 
-def sections(task: ImageTask, samples: Sequence[Any] | None) -> list[Html]:
-    """Describe the best validation. `samples` are its photos, if the data module can name them."""
+def sections(task: ImageTask, data: Any) -> list[Html]:
+    """Describe the best validation, with its photos if the data module can name them."""
+    samples = getattr(data, "samples", {}).get("val")
     assert task.best is not None
     review, names = task.best["review"], task.names
     if isinstance(task, ImageClassifier):

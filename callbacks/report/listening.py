@@ -2,24 +2,26 @@
 
 import base64
 import io
-from collections.abc import Sequence
 from typing import Any
 
 from PIL import Image
 from torch import Tensor
 
 from callbacks.report.page import Html, paragraph, picture, section, tag
-from lit_tasks.media.listening import spectrogram_picture
+from lit_tasks.media.listening import LISTEN, spectrogram_picture
 from lit_tasks.media.wav import wav_bytes
 
 
-def listening_section(comparisons: Sequence[dict[str, Any]]) -> Html:
-    parts = []
+def sections(task: Any, data: Any) -> list[Html]:
+    review, parts = task.best["review"], []
+    if not (comparisons := review.get(LISTEN)):
+        return []
     for clip in comparisons:
         versions = (_version(label, pcm, clip["rate"]) for label, pcm in clip["versions"].items())
         parts += [tag("h3", clip["name"]), tag("div", *versions, class_="versions")]
     scale = f"Each spectrogram spans 0 to {comparisons[0]['rate'] / 2000:g} kHz, and all share one scale of 90 dB."
-    return section("Listen", paragraph(scale), *parts)
+    warning = [paragraph(review["warning"], "status")] if "warning" in review else []
+    return [section("Listen", *warning, paragraph(scale), *parts)]
 
 
 def _version(label: str, pcm: Tensor, rate: int) -> Html:

@@ -41,23 +41,6 @@ _STYLE = """
   @media (max-width: 500px) { padding-inline: 0; font-size: 13px; & th, & td { padding-inline: .3em } }
 }
 """
-_MEANINGS = {
-    "accuracy": "The share of right answers",
-    "top_accuracy": "The right class is among the first few",
-    "balanced_accuracy": "Accuracy with each class counting equally",
-    "f1": "Precision and recall of the labels; 1 is best",
-    "exact_match": "The share of photos with every label right",
-    "loss": "What training minimises; lower is better",
-    "rmse": "Root mean square error, in your units",
-    "mae": "Mean absolute error, in your units",
-    "r2": "The share of the variance explained; 1 is best",
-    "log_rmse": "RMSE of the logarithms; 0.1 is about 10% off",
-    "mel_distance": "Difference of spectrograms; lower is better",
-    "stoi": "Intelligibility; 1 is best",
-    "pesq": "Speech quality; 4.6 is best",
-    "si_snr": "Likeness of waveforms in dB; higher is better",
-    "codebook_usage": "The share of entries used, in the worst codebook",
-}
 
 
 class Html(str):
@@ -139,7 +122,7 @@ def metrics_section(task: Task) -> Html:
     metrics = task.best["scores"]
     rows = [
         (
-            tag("td", f"val/{name}", tag("small", _MEANINGS.get(re.sub(r"\d+_", "_", name), ""))),
+            tag("td", f"val/{name}", tag("small", task.metric_meanings.get(re.sub(r"\d+_", "_", name), ""))),
             *(number(metrics.get(f"{stage}/{name}")) for stage in ("val", "baseline")),
         )
         for name in task.headline_metrics

@@ -73,7 +73,8 @@ class RandomSegments(Dataset[Tensor]):
     def __len__(self) -> int:
         return self._size or len(self._clips)
 
-    def __getitem__(self, draw: Draw) -> Tensor:
+    def __getitem__(self, index: Draw | int) -> Tensor:
+        draw = Draw.of(index)
         random = draw.random()
         audio = self._segment(draw.item, random)
         if random.random() < self._mix_probability:
@@ -98,7 +99,8 @@ class WholeClips(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self._clips)
 
-    def __getitem__(self, draw: Draw) -> dict[str, Any]:
+    def __getitem__(self, index: Draw | int) -> dict[str, Any]:
+        draw = Draw.of(index)
         clip = self._clips[draw.item]
         audio = read_segment(clip.path, self._rate, clip.start, clip.stop - clip.start)
         return {"audio": torch.from_numpy(audio)[None], "name": clip.name, "index": draw.item}

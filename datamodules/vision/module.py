@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import chain
@@ -22,9 +23,9 @@ from lit_tasks.errors import UserError, check_range
 from lit_tasks.files import PathLike, csv_text, write_text
 from lit_tasks.media.files import files_under
 from lit_tasks.media.images import is_image_name
+from lit_tasks.options import from_hparams
 from lit_tasks.vision.batches import Labels
 from lit_tasks.vision.preprocessing import Preprocessing
-from lit_tasks.vision.task import ImageTask
 
 _SPLITS_READ = {"fit": {"train", "val"}, "validate": {"val"}, "test": {"test"}}
 _HOW_TO_GIVE = {
@@ -87,20 +88,16 @@ class ImageDataModule(DataModule):
             demo: Use generated sample data if no data is given.
             batch_size: Images in a batch on each device.
             num_workers: Loader processes for each device; by default some on CUDA, and threads elsewhere.
-            seed: Seeds the order and the augmentation; by default the seed of `seed_everything`, or 0.
+            seed: Seeds the order and the augmentation; by default the seed of `seed_everything`, or a random one.
         """
         super().__init__(batch_size, num_workers, seed)
         check_range("data.val_fraction", val_fraction, 0, 1, "()")
         check_range("data.cache_megabytes", cache_megabytes, 0, 2**20)
-        options = self.hparams
-        self._augmentation = Augmentation(
-            options["flip"], vertical_flip, options["min_crop_area"], jitter, hue, patch_size
-        )
+        from_hparams(Augmentation, self.hparams)
         self._format = TableFormat(encoding, sheet, None if image_column is None else str(image_column))
         self.samples: dict[str, Sequence[Sample]] = {}
         self.split_was_made = False
         self._fingerprint = ""
-        self._input: Path | None = None
 
     @abstractmethod
     def _demo_sources(self) -> dict[str, Path]: ...
@@ -151,16 +148,6 @@ class ImageDataModule(DataModule):
                 if split in ("train", sample.split):
                     samples.append(sample)
         return samples
-
-    @property
-    def _task(self) -> ImageTask | None:
-        task = self.trainer.lightning_module if self.trainer else None
-        return task if isinstance(task, ImageTask) else None
-
-    def predict_on(self, input: PathLike) -> "ImageDataModule":
-        """Choose what `Trainer.predict` reads: an image, a folder tree, or a table. `samples["predict"]` lists it."""
-        self._input = Path(input).expanduser()
-        return self
 
     def scan(self, stage: str) -> None:
         if stage == "predict":
@@ -237,7 +224,7 @@ class ImageDataModule(DataModule):
         return [sample for sample in samples if id(sample) not in leaked]
 
     def _inputs_to_predict(self) -> list[Sample]:
-        source = self._input
+        source = self.predicted
         if source is None:
             raise UserError("Say what to predict on: --input, or in Python datamodule.predict_on(path).")
         if not source.exists():
@@ -259,26 +246,26 @@ class ImageDataModule(DataModule):
             raise UserError(f"--input {source} has no readable image.")
         return samples
 
-    def setup(self, stage: str) -> None:
-        super().setup(stage)
-        if stage == "fit" and self._task is not None:
-            # Here rather than in the task's setup, so that the network exists when the callbacks' setup runs.
-            self._task.adapt_to(self._labels())
-            self._task.trained_on = torch.tensor([hash_number(sample.digest) for sample in self.samples["train"]])
+    def info(self, stage: str) -> dict[str, Any]:
+        if stage != "fit":
+            return {}
+        hashes = [hash_number(sample.digest) for sample in self.samples["train"]]
+        return {"labels": self._labels(), "trained_on": torch.tensor(hashes)}
 
     def dataset(self, split: str) -> ImageDataset:
-        task = self._task
+        spec = self.input_spec
         if split in ("val", "test") and self.split_was_made and not self._fitting:
             self._keep_unseen(split)
         targets = None if split == "predict" else self._targets(split)
         paths = (sample.file for sample in self.samples[split])
-        geometry = task.preprocessing if task else Preprocessing()
-        if task and (not self._fitting or task.fact("mode") == "probe"):
+        geometry, plain_epochs = spec.get("preprocessing", Preprocessing()), spec.get("plain_epochs", 0)
+        if spec and (not self._fitting or plain_epochs == math.inf):
             return ImageDataset(paths, targets, geometry)  # each photo is seen once, as it is
         if split != "train":
             return ImageDataset(paths, targets, geometry, cache_bytes=self._cache_bytes(split))
-        plain_epochs = bool(task and task.is_probe_epoch(0))
-        return ImageDataset(paths, targets, geometry, self._augmentation, plain_epochs, self._cache_bytes(split))
+        return ImageDataset(
+            paths, targets, geometry, from_hparams(Augmentation, self.hparams), plain_epochs, self._cache_bytes(split)
+        )
 
     def _cache_bytes(self, split: str) -> int:
         counts = {name: len(self.samples.get(name, ())) for name in ("train", "val")}
@@ -289,11 +276,10 @@ class ImageDataModule(DataModule):
         samples = list(self.samples[split])
         if all(sample.split == "val" for sample in samples):
             return
-        if self._task is None or self._task.trained_on is None:
+        if (seen := self.trained_on) is None:
             self._cut_validation(samples)
             self.samples[split] = [sample for sample in samples if sample.split == "val"]
         else:
-            seen = set(self._task.trained_on.tolist())
             self.samples[split] = [sample for sample in samples if hash_number(sample.digest) not in seen]
         if not self.samples[split]:
             raise UserError(f"The checkpoint was trained on all of these images. Give {_HOW_TO_GIVE[split]}.")

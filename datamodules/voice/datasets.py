@@ -33,7 +33,8 @@ class TrainingClips(Dataset[Clip]):
     def __len__(self) -> int:
         return len(self._items)
 
-    def __getitem__(self, draw: Draw) -> Clip:
+    def __getitem__(self, index: Draw | int) -> Clip:
+        draw = Draw.of(index)
         return self._items[draw.item].load()
 
 
@@ -44,7 +45,8 @@ class ScoredClips(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self._items)
 
-    def __getitem__(self, draw: Draw) -> dict[str, Any]:
+    def __getitem__(self, index: Draw | int) -> dict[str, Any]:
+        draw = Draw.of(index)
         item = self._items[draw.item]
         seed = int(item.digest[:12], 16)  # so that a clip meets the same noise in every run
         return {"index": draw.item, "name": item.name, "seed": seed, "clip": item.load(), "pcm": item.pcm()}
@@ -57,7 +59,8 @@ class Recordings(Dataset[dict[str, Any]]):
     def __len__(self) -> int:
         return len(self._sources)
 
-    def __getitem__(self, draw: Draw) -> dict[str, Any]:
+    def __getitem__(self, index: Draw | int) -> dict[str, Any]:
+        draw = Draw.of(index)
         source = self._sources[draw.item]
         return {"index": draw.item, "name": source.name, "target": source.load(), "reference": self._reference}
 

@@ -21,7 +21,7 @@ from datamodules.voice.lists import Finder
 from lit_tasks.errors import UserError, check_range
 from lit_tasks.files import PathLike, csv_text, write_text
 from lit_tasks.voice.encoder import DEFAULT_ENCODER
-from lit_tasks.voice.task import Speaker, VoiceTask
+from lit_tasks.voice.module import Speaker
 from lit_tasks.voice.versions import VERSIONS, Version
 
 _SMALL_SET = 100
@@ -43,6 +43,7 @@ class VoiceDataModule(DataModule):
     source_options = ("root", "test_root", "reference")
     epoch_options = ("batch_frames", "repeat_small")
     evaluates_singly = True
+    demo_maker = ("voice", demo_experiment)
 
     def __init__(
         self,
@@ -83,7 +84,7 @@ class VoiceDataModule(DataModule):
             encoding: That of their files, if it is not Unicode.
             audio_folder: For `predict` on a list, where its recordings are, whatever its paths say.
             num_workers: Loader processes for each device; by default some on CUDA, and none elsewhere.
-            seed: Seeds the order and the noise; by default the seed of `seed_everything`, or 0.
+            seed: Seeds the order and the noise; by default the seed of `seed_everything`, or a random one.
         """
         super().__init__(batch_size, num_workers, seed)
         check_range("data.val_fraction", val_fraction, 0, 1, "[)")
@@ -92,7 +93,6 @@ class VoiceDataModule(DataModule):
             raise UserError("--data.reference_text needs --data.reference.")
         self.items: dict[str, list[Item]] = {}
         self.sources: list[datasets.Source] = []
-        self.predicted: Path | None = None
         self.split_was_made = val_fraction > 0
         self._reference: datasets.Source | None = None
         self._root = Path()
@@ -102,18 +102,12 @@ class VoiceDataModule(DataModule):
         return {"skip_bad"} if given & {"root", "test_root"} else set()
 
     @property
-    def _task(self) -> VoiceTask | None:
-        task = self.trainer.lightning_module if self.trainer else None
-        return task if isinstance(task, VoiceTask) else None
+    def _version(self) -> Version:
+        return self.input_spec.get("version", VERSIONS["v4"])
 
     @property
-    def _version(self) -> Version:
-        return self._task.version if self._task else VERSIONS["v4"]
-
-    def predict_on(self, input: PathLike) -> "VoiceDataModule":
-        """Choose what `Trainer.predict` converts: a recording, a folder tree, or a list."""
-        self.predicted = Path(input).expanduser()
-        return self
+    def predicted_files(self) -> list[Path]:
+        return [source.path for source in self.sources]
 
     def scan(self, stage: str) -> None:
         if stage == "predict":
@@ -162,9 +156,11 @@ class VoiceDataModule(DataModule):
     def setup(self, stage: str) -> None:
         super().setup(stage)
         self.collate = functools.partial(datasets.gathered, self._version)
-        if stage != "predict" and self._task is not None:
-            # Here rather than in the task's setup, so that the network exists when the callbacks' setup runs.
-            self._task.adapt_to(self._speaker(self.items["test" if stage == "test" else "train"]), stage == "fit")
+
+    def info(self, stage: str) -> dict[str, Any]:
+        return (
+            {} if stage == "predict" else {"speaker": self._speaker(self.items["test" if stage == "test" else "train"])}
+        )
 
     def _speaker(self, items: list[Item]) -> Speaker:
         def sample_speech() -> Tensor:

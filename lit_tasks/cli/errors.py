@@ -17,6 +17,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 from lit_tasks.errors import UserError, plain_message, suggestion
+from lit_tasks.options import OUR_PACKAGES
 
 # Lightning's advice that does not apply to our loaders and tasks, and its own use of deprecated torch names.
 _NOISE = "(?s).*(have many workers|smaller than the logging interval|`max_epochs` was not set|LeafSpec|Grad strides)"
@@ -62,6 +63,7 @@ def plain_endings(trainer: lightning.Trainer) -> Iterator[None]:
             "Any checkpoint is intact. Free some space, or choose another place."
         ) from error
     except (MisconfigurationException, ValueError, RuntimeError) as error:
+        _refuse_dead_worker(error)
         if not _is_lightnings_refusal(error):
             raise
         raise UserError(str(error)) from error
@@ -70,6 +72,7 @@ def plain_endings(trainer: lightning.Trainer) -> Iterator[None]:
             raise error.__context__ from None
         raise
     except ProcessRaisedException as error:
+        _refuse_dead_worker(error)
         if (message := plain_message(error)) == str(error).strip():
             raise
         raise UserError(message) from error
@@ -79,6 +82,16 @@ def plain_endings(trainer: lightning.Trainer) -> Iterator[None]:
         raise UserError(f"Rank {error.error_index} has died: {error}. Any checkpoint is intact.") from error
     finally:
         threading.excepthook = usual_hook
+
+
+def _refuse_dead_worker(error: Exception) -> None:
+    if re.search(
+        r"DataLoader worker \(pid.*(killed|exited)|unable to .*shared memory|unable to write to file </", str(error)
+    ):
+        raise UserError(
+            "A loader's worker process has died, most often for lack of memory or of shared memory (/dev/shm). "
+            "Any checkpoint is intact. Lower --data.num_workers, to 0 if need be, or --data.batch_size."
+        ) from error
 
 
 def _is_failed_log(error: BaseException | None) -> bool:
@@ -93,6 +106,7 @@ def _is_lightnings_refusal(error: Exception) -> bool:
     return own or isinstance(error, MisconfigurationException)
 
 
+_TAKEN = (*OUR_PACKAGES, "cli", "schedule_model")
 _TYPE_WORDS = {
     "int": "a whole number",
     "float": "a number",
@@ -118,6 +132,9 @@ def reword(message: str, verb: str) -> str:
     given = re.search(r"(?:Given|Got) value: (.*)", message)
     if option and expected and given:
         return f"--{option} is {given[1]}; it must be {' or '.join(dict.fromkeys(expected))}."
+    for package in re.findall(r"module '(\w+)' has no attribute|No module named '(\w+)\.", message):
+        if (clash := "".join(package)) in _TAKEN and any(Path(clash + end).exists() for end in (".py", "")):
+            return f"Your own '{clash}' has the name of a part of lit-tasks, which hides it. Rename it, as my_{clash}."
     if problem := re.search(r"Problem with given class_path ('.+?'):\s+(.*)", message):
         return f"--{option} {problem[1]}: {problem[2]}"
     return message

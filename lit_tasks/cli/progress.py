@@ -8,11 +8,11 @@ from lightning.pytorch import callbacks
 
 from lit_tasks.console import bar, say
 from lit_tasks.task import Task
-from lit_tasks.training import private
+from lit_tasks.training.base import logs_at
 
 
 class ProgressBar(callbacks.ProgressBar):
-    """One bar at a time on stderr, which leaves stdout to results, and a line of scores after each validation."""
+    """One bar at a time on stderr, which leaves stdout to results, and a line of metrics after each validation."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,7 +39,7 @@ class ProgressBar(callbacks.ProgressBar):
     def on_train_batch_start(self, trainer: lightning.Trainer, task: Any, batch: Any, batch_idx: int) -> None:
         label = task.epoch_label() if isinstance(task, Task) else f"Epoch {trainer.current_epoch}"
         self._advance(label, batch_idx, trainer.num_training_batches)
-        if self._bar is not None and batch_idx % private.logging_interval(trainer) == 0:
+        if self._bar is not None and logs_at(trainer, batch_idx):
             self._bar.set_postfix(trainer.progress_bar_metrics, refresh=False)
 
     def on_validation_batch_start(
@@ -59,7 +59,7 @@ class ProgressBar(callbacks.ProgressBar):
 
     def on_validation_end(self, trainer: lightning.Trainer, task: Any) -> None:
         self._close()
-        if isinstance(task, Task) and trainer.state.fn == "fit" and not trainer.sanity_checking:
+        if isinstance(task, Task) and task.fitting and task.validated and not trainer.sanity_checking:
             row = task.history[-1]
             shown = [
                 f"{name} {row[name]:.4g}"
@@ -87,14 +87,11 @@ class TimeLimit(callbacks.Timer):
 
 
 class StartOfRun(lightning.Callback):
-    """Gives every rank the first one's folder, and has that one claim it when training is about to begin."""
+    """Has the first rank claim the run's folder when training is about to begin."""
 
     def __init__(self, claim: Callable[[lightning.LightningModule], None]) -> None:
         self._claim = claim
         self._trained = False
-
-    def setup(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, stage: str) -> None:
-        private.set_root_dir(trainer, trainer.strategy.broadcast(trainer.default_root_dir))
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         if trainer.is_global_zero:

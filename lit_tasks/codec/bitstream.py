@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from lit_tasks.codec.networks.architecture import Architecture
+from lit_tasks.codec.networks.architecture import CodeShape
 from lit_tasks.errors import UnreadableFile
 from lit_tasks.media.audio import MAX_HOURS, MAX_RATE, MIN_RATE, length_at
 
@@ -34,7 +34,7 @@ class Header(NamedTuple):
     rate: int
     length: int
 
-    def frames(self, shape: Architecture) -> int:
+    def frames(self, shape: CodeShape) -> int:
         return -(-length_at(self.length, self.rate, shape.sample_rate) // shape.hop)
 
 
@@ -64,7 +64,7 @@ class Writer:
         self._file.write(packed)
 
 
-def verified_header(path: Path, shape: Architecture, model: bytes) -> Header:
+def verified_header(path: Path, shape: CodeShape, model: bytes) -> Header:
     """Check a whole file against its checksum and this model, before any of it is decoded."""
     with path.open("rb") as file:
         start = file.read(HEADER_BYTES)

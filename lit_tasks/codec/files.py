@@ -1,57 +1,48 @@
 """Encode and decode files and folders, a block at a time."""
 
+import re
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from lit_tasks.codec import bitstream
 from lit_tasks.codec.bitstream import UnreadableStream
-from lit_tasks.codec.networks.seanet import SEANet
-from lit_tasks.codec.networks.streaming import Stream, decoding_stream, encoding_stream
+from lit_tasks.codec.networks.base import CodecNetwork
+from lit_tasks.codec.networks.streaming import Stream
 from lit_tasks.console import bar, say
-from lit_tasks.device import trying_device
 from lit_tasks.errors import UnreadableFile, UserError, check_choice, check_range, first_line
-from lit_tasks.files import replacing
+from lit_tasks.files import check_outputs, replacing
 from lit_tasks.media import audio
 from lit_tasks.media.files import inputs_at, mirrored
 from lit_tasks.media.wav import check_wav_targets, write_wav
 
 _ARRAY_MAGIC = b"\x93NUMPY"
+_CODES = re.compile(re.escape(bitstream.MAGIC) + rb"|\x93NUMPY.{4}\{'descr': '<i2'[^(]*\(\d+, \d+\)", re.DOTALL)
 _FRAMES_A_BLOCK = 1024
 
 # Told how many seconds of audio have just been worked through.
 Advance = Callable[[float], None]
 
 
-def codec_on(task: Any, device: str | None, checkpoint: Path) -> Any:
-    if not hasattr(task, "encode_files"):
-        raise UserError(f"{checkpoint} holds a {type(task).__name__}, not a Codec.")
-    with trying_device(device) as chosen:
-        return task.to(chosen)
-
-
 def encode_files(
-    generator: SEANet, input: Path, output: Path, bandwidth: float | None, format: str | None
+    generator: CodecNetwork, input: Path, output: Path, bandwidth: float | None, format: str | None
 ) -> list[Path]:
     shape, format = generator.shape, format or ("npy" if output.suffix.lower() == ".npy" else "ltc")
     check_choice("format", format, ("ltc", "npy"))
     codebooks, model = shape.codebooks_at(bandwidth), generator.fingerprint()[: bitstream.MODEL_BYTES]
-    generator.quantizer.require_started(codebooks)
+    generator.require_started(codebooks)
     sources = inputs_at(input, output, audio.is_audio_name, "audio files")
     targets = mirrored(sources, input, output, f".{format}")
-    for target in targets:
-        if target.is_file() and target.stat().st_size and not _starts_with(target, bitstream.MAGIC, _ARRAY_MAGIC):
-            raise UserError(f"{target} exists, and holds no codes. Choose another --output.")
+    check_outputs(output, targets, sources, _CODES.match)
 
     def encode(source: Path, target: Path, advance: Advance) -> None:
         with audio.Recording(source) as recording:
             blocks = audio.resampled(recording.blocks(), recording.rate, shape.sample_rate)
             timed = _timed(blocks, shape.sample_rate, advance)
-            codes = _through(encoding_stream(generator, codebooks), (block[None] for block in timed))
+            codes = _through(generator.stream_encoder(codebooks), (block[None] for block in timed))
             with replacing(target) as file:
                 if format == "npy":
                     np.save(file, np.concatenate([block.astype(np.int16) for block in codes], 1))
@@ -68,14 +59,14 @@ def encode_files(
 
 
 def decode_files(
-    generator: SEANet, input: Path, output: Path, bandwidth: float | None, sample_rate: int | None
+    generator: CodecNetwork, input: Path, output: Path, bandwidth: float | None, sample_rate: int | None
 ) -> list[Path]:
     check_range("sample_rate", sample_rate, audio.MIN_RATE, audio.MAX_RATE)
     shape, model = generator.shape, generator.fingerprint()[: bitstream.MODEL_BYTES]
     wanted = shape.codebooks_at(bandwidth)
     sources = inputs_at(input, output, lambda name: name.lower().endswith((".ltc", ".npy")), ".ltc or .npy files")
     targets = mirrored(sources, input, output, ".wav")
-    check_wav_targets(targets)
+    check_wav_targets(output, targets, sources)
 
     def decode(source: Path, target: Path, advance: Advance) -> None:
         blocks: Iterable[np.ndarray]
@@ -89,7 +80,7 @@ def decode_files(
             blocks = bitstream.read_codes(source, header, header.frames(shape))
         if bandwidth and held < wanted:
             raise UnreadableStream(source, f"holds {shape.kbps(held):g} kbit/s, less than --bandwidth {bandwidth:g}")
-        made = (rows[0] for rows in _through(decoding_stream(generator), (b[:wanted].astype(np.int64) for b in blocks)))
+        made = (rows[0] for rows in _through(generator.stream_decoder(), (b[:wanted].astype(np.int64) for b in blocks)))
         target_rate = sample_rate or rate
         converted = audio.resampled(_timed(made, shape.sample_rate, advance), shape.sample_rate, target_rate)
         write_wav(target, audio.exactly(converted, audio.length_at(length, rate, target_rate)), target_rate)
@@ -145,7 +136,7 @@ def _starts_with(path: Path, *marks: bytes) -> bool:
         raise UnreadableStream(path, f"cannot be read: {error.strerror}") from error
 
 
-def _read_array(path: Path, generator: SEANet) -> np.ndarray:
+def _read_array(path: Path, generator: CodecNetwork) -> np.ndarray:
     shape = generator.shape
     try:
         array = np.load(path, mmap_mode="r", allow_pickle=False)

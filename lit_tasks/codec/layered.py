@@ -1,25 +1,22 @@
 """A codec's generator as a chain of layers, for `lightning schedule`. The discriminators are no part of the chain."""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from lit_tasks.codec.losses import CodecLoss
 from lit_tasks.codec.networks.quantizer import ResidualQuantizer
+from lit_tasks.codec.networks.seanet import SEANet
 from schedule_model import LayeredModel
 
-if TYPE_CHECKING:
-    from lit_tasks.codec.task import CodecTask
 
-
-def layered(task: "CodecTask", micro_batch_size: int, length: int | None) -> LayeredModel:
-    generator = task.built().train()
+def layered(generator: SEANet, objective: CodecLoss, micro_batch_size: int, length: int | None) -> LayeredModel:
+    generator.train()
     audio = torch.randn(micro_batch_size, 1, length or generator.shape.sample_rate) / 10
     layers = _with_weights("encoder", generator.encoder) | {"quantizer": _Quantized(generator.quantizer)}
     layers |= _with_weights("decoder", generator.decoder)
-    return LayeredModel(layers, audio, audio, partial(_reconstruction_loss, task.objective))
+    return LayeredModel(layers, audio, audio, partial(_reconstruction_loss, objective))
 
 
 def _with_weights(name: str, stack: nn.Sequential) -> dict[str, nn.Module]:

@@ -29,7 +29,7 @@ class CodecLoss(nn.Module):
 
     def __init__(self, rate: int, options: Options) -> None:
         super().__init__()
-        self._options = options
+        self.options = options
         windows = [64, 128, 256, 512, 1024] + [2048] * (options.losses == "encodec")
         self.mel = LogMelLoss(rate, [64, 256, 1024]) if options.log_mel else AcademiCodecMelLoss(rate, windows)
         # Running means of the norm of each balanced term's gradient; zero until it has been measured.
@@ -37,7 +37,7 @@ class CodecLoss(nn.Module):
 
     def reconstruction(self, audio: Tensor, reconstruction: Tensor) -> Tensor:
         with torch.autocast(audio.device.type, enabled=False):
-            return self._options.waveform_weight * F.mse_loss(reconstruction, audio) + self.mel(audio, reconstruction)
+            return self.options.waveform_weight * F.mse_loss(reconstruction, audio) + self.mel(audio, reconstruction)
 
     def forward(
         self, families: nn.Module, audio: Tensor, reconstruction: Tensor, commit: Tensor, step: int, scale: Tensor
@@ -51,7 +51,7 @@ class CodecLoss(nn.Module):
             step: The number of this step, from 1.
             scale: The factor that keeps fp16 gradients from vanishing, or 1.
         """
-        options, adversarial = self._options, self._options.is_adversarial(step)
+        options, adversarial = self.options, self.options.is_adversarial(step)
         soundstream = options.losses == "soundstream"
         fake = reconstruction.detach().requires_grad_()
         terms = {"reconstruction": self.reconstruction(audio, fake)}

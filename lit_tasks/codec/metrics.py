@@ -14,14 +14,21 @@ from torch import Tensor
 from torchmetrics.functional import audio as measures
 
 from lit_tasks.codec.losses import CodecLoss
+from lit_tasks.codec.networks.base import CodecNetwork
 from lit_tasks.codec.networks.quantizer import perplexity
-from lit_tasks.codec.networks.seanet import SEANet
 from lit_tasks.codec.spectra import Mel
 from lit_tasks.distributed import gather
 from lit_tasks.errors import UserError, install_hint
 from lit_tasks.media.listening import LISTEN, comparison
 
 Metrics = dict[str, float]
+MEANINGS = {
+    "mel_distance": "Difference of spectrograms; lower is better",
+    "stoi": "Intelligibility; 1 is best",
+    "pesq": "Speech quality; 4.6 is best",
+    "si_snr": "Likeness of waveforms in dB; higher is better",
+    "codebook_usage": "The share of entries used, in the worst codebook",
+}
 _CLIPS_TO_HEAR = 4
 
 
@@ -37,7 +44,7 @@ class _Clip(NamedTuple):
 class Validation:
     """One pass over a split. A score is the mean over the clips where it is defined, weighted by their lengths."""
 
-    def __init__(self, generator: SEANet, objective: CodecLoss, pesq: bool) -> None:
+    def __init__(self, generator: CodecNetwork, objective: CodecLoss, pesq: bool) -> None:
         self._generator, self._objective = generator, objective
         self._clip_metrics = ClipMetrics(generator.shape.sample_rate, pesq)
         self._clips: dict[Any, _Clip] = {}
@@ -48,13 +55,9 @@ class Validation:
     def add(self, key: tuple[int, int], name: str, audio: Tensor) -> None:
         """Take a clip [1, 1, T]. Clips with the same key count once, and the lowest keys can be heard."""
         generator, shape = self._generator, self._generator.shape
-        latents = generator.encoder(audio)
-        codes = generator.quantizer.encode(latents, shape.codebooks)
-        quantized = torch.cat([generator.quantizer.decode(codes[:, :count]) for count in shape.levels])
-        fake = generator.decoder(quantized)[..., : audio.shape[-1]].float()
+        codes, fake, commit = generator.reconstruct(audio)
         reconstruction = self._objective.reconstruction(audio, fake[-1:]).item()
-        commit = generator.quantizer(latents, shape.codebooks)[1].item()
-        losses = {"reconstruction_loss": reconstruction, "commit_loss": commit}
+        losses = {"reconstruction_loss": reconstruction, "commit_loss": commit.item()}
         real, fake = audio[0, 0].cpu(), fake[:, 0].cpu()
         noise = torch.randn(len(real), generator=torch.Generator().manual_seed(0)) * real.square().mean().sqrt()
         versions = {"original": real} | {f"{shape.kbps(shape.levels[at]):g} kbit/s": fake[at] for at in (0, -1)}

@@ -51,7 +51,7 @@ def inputs_at(input: Path, output: Path | None, wanted: Callable[[str], bool], k
         raise UserError(f"--input {input} does not exist.")
     if not input.is_dir():
         return [input]
-    avoided = frozenset({output.resolve()} - {input.resolve()} if output else ())
+    avoided = frozenset({output.resolve()} - {input.resolve()} if output and output.is_dir() else ())
     if not (found := list(files_under(input, wanted, [], avoided))):
         raise UserError(f"--input {input} has no {kind}.")
     return found
@@ -59,9 +59,9 @@ def inputs_at(input: Path, output: Path | None, wanted: Callable[[str], bool], k
 
 def mirrored(sources: Sequence[Path], input: Path, output: Path, suffix: str) -> list[Path]:
     """Name an output for each source, in the same tree. Names that would collide keep their old suffix too."""
-    if len(sources) == 1 and sources[0] == input and output.suffix and not output.is_dir():
-        return _spare_inputs([output], sources)
-    if output.is_file():
+    if len(sources) == 1 and sources[0] == input and (output.suffix or output.exists()) and not output.is_dir():
+        return [output]
+    if output.exists() and not output.is_dir():
         raise UserError(f"--output {output} is a file, and it must be a folder.")
     top = input if input.is_dir() else Path(os.path.commonpath([source.absolute().parent for source in sources]))
     names = [source.absolute().relative_to(top.absolute()) for source in sources]
@@ -74,12 +74,4 @@ def mirrored(sources: Sequence[Path], input: Path, output: Path, suffix: str) ->
         counts = Counter(keys)
         before, whole = whole, [kept or counts[key] > 1 for key, kept in zip(keys, whole, strict=True)]
         if whole == before:
-            return _spare_inputs([output / target for target in targets], sources)
-
-
-def _spare_inputs(targets: list[Path], sources: Sequence[Path]) -> list[Path]:
-    inputs = {source.resolve() for source in sources}
-    for target in targets:
-        if target.resolve() in inputs:
-            raise UserError(f"{target} is an input, and would be replaced. Choose another --output.")
-    return targets
+            return [output / str(target) for target in targets]

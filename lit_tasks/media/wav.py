@@ -4,12 +4,12 @@ import io
 import struct
 from collections.abc import Iterable
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from lit_tasks.errors import UserError
-from lit_tasks.files import replacing
+from lit_tasks.files import check_outputs, replacing
 
 # The standard tag for the program that wrote a file. It tells our outputs from the user's recordings.
 _SIGNATURE = b"LIST" + struct.pack("<I", 22) + b"INFOISFT" + struct.pack("<I", 10) + b"lit-tasks\0"
@@ -31,16 +31,12 @@ def wav_bytes(samples: np.ndarray, rate: int) -> bytes:
     return file.getvalue()
 
 
-def check_wav_targets(targets: Iterable[Path]) -> None:
+def check_wav_targets(output: Path, targets: list[Path], inputs: Iterable[Any]) -> None:
     """Let a job replace the WAV files of an earlier job, and no others."""
+    check_outputs(output, targets, inputs, lambda sample: _SIGNATURE in sample[: len(_header(1, 0))])
     for target in targets:
-        if target.suffix.lower() != ".wav":
+        if target.suffix.lower() not in (".wav", ""):
             raise UserError(f"--output {target} must end in .wav, or be a folder.")
-        if target.is_file():
-            with target.open("rb") as file:
-                start = file.read(len(_header(1, 0)))
-            if start and _SIGNATURE not in start:
-                raise UserError(f"{target} exists, and lit-tasks did not write it. Choose another --output.")
 
 
 def _write(file: BinaryIO, blocks: Iterable[np.ndarray], rate: int, name: object) -> None:

@@ -1,7 +1,9 @@
-"""What `ModelParallelStrategy` does for our tasks: FSDP2 over all devices while fitting, with ordinary checkpoints."""
+"""FSDP2 over all devices while fitting, with ordinary checkpoints."""
 
 import copy
+import warnings
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 import lightning
@@ -11,23 +13,27 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy, St
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lit_tasks import distributed
 from lit_tasks.console import say
+from lit_tasks.distributed import is_sharded, sharded_like, whole
 from lit_tasks.errors import UserError
 from lit_tasks.training import private
 
 
-def adopt(trainer: lightning.Trainer, task: Any) -> None:
+def adopt(trainer: lightning.Trainer) -> None:
     """Take over a stock `ModelParallelStrategy`, whose checkpoints are neither whole nor written atomically."""
     if isinstance(trainer.strategy, FSDPStrategy):
-        raise UserError("The tasks shard with FSDP2. Use lightning.pytorch.strategies.ModelParallelStrategy.")
-    if type(trainer.strategy) not in (ModelParallelStrategy, FSDP2Strategy):
-        return
-    if not hasattr(task, "parts_to_shard"):
-        raise UserError(f"A {type(task).__name__} cannot be sharded. Leave out --trainer.strategy.")
-    if private.asked_tensor_parallel_size(trainer.strategy) not in ("auto", 1):
-        raise UserError("The tasks have no tensor parallelism. Leave out the strategy's tensor_parallel_size.")
-    private.recast_as_data_parallel(trainer.strategy, FSDP2Strategy)
+        raise UserError("The tasks shard with FSDP2. Use lit_tasks.FSDP2Strategy.")
+    if type(trainer.strategy) is ModelParallelStrategy:
+        if private.asked_tensor_parallel_size(trainer.strategy) not in ("auto", 1):
+            raise UserError("The tasks have no tensor parallelism. Use lit_tasks.FSDP2Strategy.")
+        _require_parts(trainer.lightning_module)
+        warnings.warn("Give the tasks lit_tasks.FSDP2Strategy, not ModelParallelStrategy.", DeprecationWarning, 1)
+        trainer.strategy.__class__ = FSDP2Strategy
+
+
+def _require_parts(module: Any) -> None:
+    if not hasattr(module, "parts_to_shard"):
+        raise UserError(f"A {type(module).__name__} cannot be sharded. Leave out --trainer.strategy.")
 
 
 def is_sharding(trainer: lightning.Trainer | None) -> bool:
@@ -50,6 +56,21 @@ class FSDP2Strategy(ModelParallelStrategy):
     lightning_module_state_dict = Strategy.lightning_module_state_dict
     optimizer_state = Strategy.optimizer_state
 
+    def __init__(self, *, timeout: timedelta = timedelta(minutes=30)) -> None:
+        """
+        Args:
+            timeout: How long a rank waits for the others.
+        """
+        super().__init__(timeout=timeout)
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    def setup_environment(self) -> None:
+        _require_parts(self.lightning_module)
+        super().setup_environment()
+
     def setup(self, trainer: lightning.Trainer) -> None:
         self._twins = {}
         if is_sharding(trainer):
@@ -57,10 +78,12 @@ class FSDP2Strategy(ModelParallelStrategy):
         Strategy.setup(self, trainer)
 
     def _shard(self, task: Any) -> None:
+        from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import fully_shard
 
         for tensor in task.state_dict().values():
             tensor.copy_(self._from_first_rank(tensor))
+        mesh = init_device_mesh(self.root_device.type, (self.world_size,))
         names = {module: name for name, module in task.named_modules()}
         for part in task.parts_to_shard():
             adapters = {parameter for name, parameter in part.named_parameters() if "lora_" in name}
@@ -68,10 +91,9 @@ class FSDP2Strategy(ModelParallelStrategy):
             self._twins[names[part]] = copy.deepcopy(part, empty)
             for parameter in part.parameters():
                 parameter.data = parameter.data.contiguous()
-            mesh = self.device_mesh["data_parallel"]
             fully_shard(part, mesh=mesh, reshard_after_forward=True, ignored_params=adapters)
         total = sum(parameter.numel() for parameter in task.parameters())
-        sharded = sum(parameter.numel() for parameter in task.parameters() if distributed.is_sharded(parameter))
+        sharded = sum(parameter.numel() for parameter in task.parameters() if is_sharded(parameter))
         say(f"{sharded / total:.0%} of the {total:,} weights are sharded over {self.world_size} device(s).")
 
     def _from_first_rank(self, tensor: Tensor) -> Tensor:
@@ -83,7 +105,7 @@ class FSDP2Strategy(ModelParallelStrategy):
         """Average the gradients that FSDP does not."""
         assert self.lightning_module is not None
         own = (parameter.grad for parameter in self.lightning_module.parameters())
-        if gradients := [each for each in own if each is not None and not distributed.is_sharded(each)]:
+        if gradients := [each for each in own if each is not None and not is_sharded(each)]:
             mean = torch.cat([each.flatten() for each in gradients]) / self.world_size
             dist.all_reduce(mean)
             for each, values in zip(gradients, mean.split([each.numel() for each in gradients]), strict=True):
@@ -104,8 +126,8 @@ class FSDP2Strategy(ModelParallelStrategy):
 
     def _gathered(self, value: Any) -> Any:
         """Only the first rank keeps the whole tensors, and on the CPU."""
-        if distributed.is_sharded(value):
-            gathered = distributed.whole(value)
+        if is_sharded(value):
+            gathered = whole(value)
             return gathered.cpu() if self.is_global_zero else None
         if isinstance(value, dict):
             value = copy.copy(value)  # which keeps the layer versions of a state dictionary
@@ -119,7 +141,7 @@ class FSDP2Strategy(ModelParallelStrategy):
             for name, twin in self._twins.items():
                 part = task.get_submodule(name)
                 weights = part.state_dict()
-                weights.update({key: distributed.whole(tensor).cpu() for key, tensor in weights.items()})
+                weights.update({key: whole(tensor).cpu() for key, tensor in weights.items()})
                 twin.load_state_dict(weights, assign=True)
                 task.set_submodule(name, twin.train(part.training))
             self._twins = {}
@@ -131,7 +153,7 @@ def _sharded_state(optimizer: Optimizer, state: dict[int, dict[str, Any]]) -> di
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     return {
         place: {
-            name: distributed.sharded_like(value, parameters[place]) if getattr(value, "ndim", 0) else value
+            name: sharded_like(value, parameters[place]) if getattr(value, "ndim", 0) else value
             for name, value in entries.items()
         }
         for place, entries in state.items()

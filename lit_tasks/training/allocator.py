@@ -3,6 +3,9 @@
 import ctypes
 import os
 import platform
+from typing import Any
+
+from lit_tasks.training.base import TaskCallback
 
 # The numbers of mallopt's parameters.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -10,13 +13,16 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _USUAL = {_TRIM_THRESHOLD: 64 << 20, _MMAP_THRESHOLD: 32 << 20, _MMAP_MAX: 65536}
 
 
-def keep_freed_memory() -> None:
-    """This holds for the whole process, until `release_freed_memory`."""
-    _configure({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0})
+class KeepFreedMemory(TaskCallback):
+    """For tasks with large activations. The setting holds for the whole process, so it ends with the training."""
 
+    def on_train_start(self, trainer: Any, task: Any) -> None:
+        if task.device.type == "cpu":
+            _configure({_TRIM_THRESHOLD: -1, _MMAP_MAX: 0})
+            self.undo.callback(_configure, _USUAL)
 
-def release_freed_memory() -> None:
-    _configure(_USUAL)
+    def on_train_end(self, trainer: Any, task: Any) -> None:
+        self.undo.close()
 
 
 def _configure(settings: dict[int, int]) -> None:

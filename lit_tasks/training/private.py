@@ -1,27 +1,53 @@
-"""Every use of a name or layout that Lightning does not promise to keep. tests/runtime fails when one moves."""
+"""Every use of a name or layout that Lightning does not promise to keep. A test fails when one moves."""
 
 import subprocess
+import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
-from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
-from lightning.pytorch.trainer.states import RunningStage
+from torch.optim.swa_utils import AveragedModel
 
 
-def disable_sampler_injection(trainer: lightning.Trainer) -> None:
-    """Our loaders shard themselves. Lightning's sampler would pad validation and reject a batch sampler."""
-    trainer._accelerator_connector.use_distributed_sampler = False
-
-
-def allow_unused_parameters(trainer: lightning.Trainer) -> None:
+def allow_unused_parameters(strategy: DDPStrategy, undo: ExitStack) -> None:
     """Let a step skip some trainable parameters under DDP, with no strategy flag for the user to know."""
-    if isinstance(trainer.strategy, DDPStrategy):
-        trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
+    if "find_unused_parameters" not in strategy._ddp_kwargs:
+        strategy._ddp_kwargs["find_unused_parameters"] = True
+        undo.callback(strategy._ddp_kwargs.pop, "find_unused_parameters")
+
+
+def given_training_loader(trainer: lightning.Trainer) -> Any:
+    """Return the loader that `fit` was given, or None where a hook will make it."""
+    source = trainer.fit_loop._data_source
+    return None if source.is_module() else source.instance
+
+
+def averaged_copy(callback: Any) -> torch.nn.Module:
+    """Return the module in which `WeightAveraging` or `StochasticWeightAveraging` keeps its average."""
+    copy = callback._average_model
+    return copy.module if isinstance(copy, AveragedModel) else copy
+
+
+def save_timed_checkpoints(trainer: lightning.Trainer) -> None:
+    """`ModelCheckpoint` passes over its `train_time_interval` under manual optimization."""
+    for saver in trainer.checkpoint_callbacks:
+        if not isinstance(saver, ModelCheckpoint) or saver._train_time_interval is None:
+            continue
+        if saver._should_skip_saving_checkpoint(trainer) or trainer.fit_loop._should_accumulate():
+            continue
+        waited = time.monotonic() - (saver._last_time_checked or 0)
+        if trainer.strategy.broadcast(waited >= saver._train_time_interval.total_seconds()):
+            saver._last_time_checked, candidates = time.monotonic(), saver._monitor_candidates(trainer)
+            saver._defer_save_until_validation = saver.monitor is not None and saver.monitor not in candidates
+            if not saver._defer_save_until_validation:
+                saver._save_topk_checkpoint(trainer, candidates)
+                saver._save_last_checkpoint(trainer, candidates)
 
 
 class _NoHandlers(_SignalConnector):
@@ -29,17 +55,14 @@ class _NoHandlers(_SignalConnector):
         pass
 
 
-def disable_signal_handlers(trainer: lightning.Trainer) -> None:
+def disable_signal_handlers(trainer: lightning.Trainer, undo: ExitStack) -> None:
     """Lightning's start a collective on whichever rank is signalled, and outside `fit` they swallow SIGTERM."""
+    undo.callback(setattr, trainer, "_signal_connector", trainer._signal_connector)
     trainer._signal_connector = _NoHandlers(trainer)
 
 
 def cluster_environment(trainer: lightning.Trainer) -> Any:
     return trainer._accelerator_connector.cluster_environment
-
-
-def set_root_dir(trainer: lightning.Trainer, folder: str) -> None:
-    trainer._default_root_dir = folder  # type: ignore[attr-defined]
 
 
 def forks_ranks(trainer: lightning.Trainer) -> bool:
@@ -76,16 +99,6 @@ def asked_tensor_parallel_size(strategy: Any) -> int | str:
     return strategy._tensor_parallel_size
 
 
-def recast_as_data_parallel(strategy: Any, subclass: type) -> None:
-    """Make a `ModelParallelStrategy` one of a subclass, with all devices along its data dimension."""
-    strategy.__class__ = subclass
-    strategy._data_parallel_size, strategy._tensor_parallel_size = strategy.num_nodes * strategy.num_processes, 1
-
-
-def limited_epoch_length(trainer: lightning.Trainer, batches: int) -> int:
-    return int(_parse_num_batches(RunningStage.TRAINING, batches, trainer.limit_train_batches))
-
-
 def move_within_epoch(trainer: lightning.Trainer, done: int) -> None:
     """Tell a restored Trainer that so many batches of its open epoch are done. Between epochs, nothing changes."""
     loop = trainer.fit_loop.epoch_loop
@@ -96,12 +109,7 @@ def move_within_epoch(trainer: lightning.Trainer, done: int) -> None:
 
 
 def synchronises_batch_norm(trainer: lightning.Trainer) -> bool:
-    return getattr(trainer.strategy, "_layer_sync", None) is not None
-
-
-def unscale_before_stepping(optimizer: Any) -> None:
-    """Under mixed precision, Lightning would leave a fused optimizer's gradients scaled, and refuse to clip them."""
-    optimizer._step_supports_amp_scaling = False
+    return isinstance(trainer.strategy, ParallelStrategy) and trainer.strategy._layer_sync is not None
 
 
 def settle_loop_state(checkpoint: dict[str, Any], trainer: lightning.Trainer, validated: bool) -> None:
@@ -165,15 +173,6 @@ def epochs_finished(checkpoint: dict[str, Any]) -> int:
     return checkpoint["loops"]["fit_loop"]["epoch_progress"]["total"]["completed"]
 
 
-def attached_trainer(module: lightning.LightningModule) -> lightning.Trainer | None:
-    """Return the module's Trainer; the public property raises when there is none."""
-    return module._trainer
-
-
-def logging_interval(trainer: lightning.Trainer) -> int:
-    return max(trainer.log_every_n_steps, 1)  # type: ignore[attr-defined]
-
-
 def align_logged_step(trainer: lightning.Trainer, after_batch: bool) -> None:
     """Set the step that loggers are given. Lightning counts it apart from `global_step`, and a resume can add one."""
     loop = trainer.fit_loop.epoch_loop
@@ -182,7 +181,7 @@ def align_logged_step(trainer: lightning.Trainer, after_batch: bool) -> None:
 
 def validation_timing(trainer: lightning.Trainer) -> dict[str, Any]:
     return {
-        name: getattr(trainer, name, None)
+        name: getattr(trainer, name)
         for name in ("check_val_every_n_epoch", "val_check_batch", "_val_check_time_interval")
     }
 

@@ -41,11 +41,17 @@ Labels = Classes | Targets
 
 def unpack(batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Return the images, the targets and each sample's place in its split."""
-    if isinstance(batch, Tensor):
-        return batch, None, None
     if isinstance(batch, Mapping):
-        return batch["image"], batch.get("target"), batch.get("index")
-    return batch[0], batch[1] if len(batch) > 1 else None, None
+        images, targets, index = batch.get("image"), batch.get("target"), batch.get("index")
+    else:
+        images, targets, index = (*([batch] if isinstance(batch, Tensor) else batch[:2]), None, None)[:3]
+    if not (isinstance(images, Tensor) and images.ndim == 4 and images.shape[1] == 3):
+        found = f"of the shape {list(images.shape)}" if isinstance(images, Tensor) else f"a {type(images).__name__}"
+        raise UserError(
+            "A batch is (images, targets), or a dictionary with 'image' and 'target', from one loader. The images are "
+            f"RGB, of the shape [batch, 3, height, width], and these are {found}."
+        )
+    return images, targets, index
 
 
 class Collector:

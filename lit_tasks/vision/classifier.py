@@ -1,6 +1,7 @@
 """Single- and multi-label image classification."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -15,10 +16,13 @@ from lit_tasks.task import Metrics
 from lit_tasks.vision.batches import Classes, Labels
 from lit_tasks.vision.formats.jetson import placeholder_names
 from lit_tasks.vision.metrics import multi_label_metrics, single_label_metrics, top_k_accuracy
-from lit_tasks.vision.training import ImageTraining
+from lit_tasks.vision.module import ImageTask
+
+# Stands for the share of a class that a plain loader never gives.
+_RAREST = 1e-9
 
 
-class ImageClassifier(ImageTraining):
+class ImageClassifier(ImageTask):
     """Classify photos. Calling it gives logits [B, classes] for RGB images, uint8 or from 0 to 1."""
 
     default_datamodule = "datamodules.ImageFolderDataModule"
@@ -61,8 +65,6 @@ class ImageClassifier(ImageTraining):
             raise UserError(f"--model.classes names a class twice: {listed(classes)}.")
         if self.options.mode == "probe" and (mixup or cutmix):
             raise UserError("--model.mode probe sees each photo once and unchanged, so it takes no mixup or cutmix.")
-        self._balanced, self._smoothing, self._top_k = balance_classes, label_smoothing, top_k
-        self._mixers = [kind(alpha=alpha) for kind, alpha in ((v2.MixUp, mixup), (v2.CutMix, cutmix)) if alpha]
         self._class_weights: Tensor | None = None
 
     @property
@@ -78,18 +80,18 @@ class ImageClassifier(ImageTraining):
     def monitor(self) -> str:
         if self.multi_label:
             return "val/f1"  # accuracy over cells is high for a model that never says anything
-        return "val/balanced_accuracy" if self._balanced else "val/accuracy"
+        return "val/balanced_accuracy" if self.hparams["balance_classes"] else "val/accuracy"
 
     @property
     def headline_metrics(self) -> list[str]:
         if self.multi_label:
             return ["f1", "accuracy", "exact_match", "loss"]
         # Top-k is always perfect unless there are more than k classes.
-        top_k = [f"top{self._top_k}_accuracy"] if 1 < self._top_k < len(self.names) else []
+        top_k = [f"top{self.hparams['top_k']}_accuracy"] if 1 < self.hparams["top_k"] < len(self.names) else []
         return ["accuracy", *top_k, "balanced_accuracy", "loss"]
 
     @property
-    def _uses_softmax(self) -> bool:
+    def uses_softmax(self) -> bool:
         return not self.multi_label
 
     @property
@@ -97,9 +99,23 @@ class ImageClassifier(ImageTraining):
         probed = [row.get("train/accuracy", 0) for row in self.history if row["epoch"] == 0]
         return not self.multi_label and bool(probed) and probed[-1] >= 0.99
 
-    def name_classes(self, names: list[str]) -> None:
+    @property
+    def input_spec(self) -> dict[str, Any]:
+        if self._blueprint is None:
+            return {}
+        return super().input_spec | {"multi_label": self.multi_label, "unnamed": self._is_unnamed}
+
+    @property
+    def _is_unnamed(self) -> bool:
+        return self._blueprint is not None and self.names == placeholder_names(len(self.names))
+
+    def adapt_to(self, info: Mapping[str, Any]) -> None:
+        self._name_classes(info.get("classes", []))
+        super().adapt_to(info)
+
+    def _name_classes(self, names: list[str]) -> None:
         """Give names to the classes of a file that stored none. Its trainer numbered the folders in this order."""
-        if self._blueprint is not None and self.names == placeholder_names(len(names)) != names:
+        if self._blueprint and self._is_unnamed and len(names) == len(self.names) and names != self.names:
             say(f"The checkpoint has no class names, so they are taken from the data: {listed(names)}.")
             self._blueprint = self._blueprint | {"names": names}
             self.hparams["classes"] = names
@@ -111,20 +127,48 @@ class ImageClassifier(ImageTraining):
             # An imported file knows less about its classes than the data has told this task.
             if saved["names"] == placeholder_names(len(own["names"])):
                 saved = saved | {"names": own["names"]}
-                checkpoint["hyper_parameters"] = checkpoint["hyper_parameters"] | {"classes": own["names"]}
+                entry["options"] = self.options_in(checkpoint) | {"classes": own["names"]}
             if saved["names"] == own["names"]:
                 entry["blueprint"] = saved | {"frequencies": own["frequencies"]}
         super().on_load_checkpoint(checkpoint)
 
-    def _describe(self, labels: Labels | None) -> dict[str, Any]:
-        if labels is None:
-            names = self.hparams.get("classes")
-            if names is None or self._balanced:
-                raise UserError("Without an ImageFolderDataModule, give `classes`, and leave `balance_classes` off.")
-            return {"names": names, "multi_label": False, "frequencies": None}
+    def _outline(self, loader: Any) -> dict[str, Any]:
+        names, own = self.hparams.get("classes"), getattr(getattr(loader, "dataset", None), "classes", None)
+        if names is None and own is None:
+            raise UserError("Without datamodules.ImageFolderDataModule, give ImageClassifier its `classes`.")
+        return {"names": [str(name) for name in names or own or ()], "multi_label": False, "frequencies": None}
+
+    def _checked(self, targets: Tensor) -> Tensor:
+        count, on_cpu = len(self.fact("names")), targets.is_cpu
+        if self.multi_label:
+            if targets.shape[1:] != (count,) or (on_cpu and ((targets < 0) | (targets > 1)).any()):
+                raise UserError(f"Multi-label targets are 0 or 1, in the shape [batch, {count}].")
+            return targets
+        targets = targets[:, 0] if targets.shape[1:] == (1,) else targets
+        if targets.ndim != 1:
+            raise UserError(
+                f"Labels are class numbers of the shape [batch], not {list(targets.shape)}. For one-hot labels take "
+                "argmax(1); for several labels a photo, use ImageFolderDataModule with multi_label."
+            )
+        if on_cpu and (wrong := targets[(targets < 0) | (targets >= count) | (targets != targets.long())]).numel():
+            raise UserError(
+                f"A label is {wrong[0].item():g}, and this model's {count} classes are numbered 0 to {count - 1}. "
+                "Renumber the labels, or give all of the `classes`."
+            )
+        return targets.long()
+
+    def _labels_of(self, targets: Tensor) -> Classes:
+        own = getattr(getattr(self.trainer.train_dataloader, "dataset", None), "classes", None)
+        if isinstance(own, list) and own != self.names and sorted(own, key=str) == sorted(self.names):
+            raise UserError(f"The dataset numbers its classes as {listed(own)}. Give `classes` in that order.")
+        counts = (targets.sum(0) if self.multi_label else targets.bincount(minlength=len(self.names))).tolist()
+        if absent := [name for name, count in zip(self.names, counts, strict=True) if not count]:
+            say(f"Warning: no training image has the class {listed(absent)}.")
+        return Classes(self.names, counts, len(targets), self.multi_label)
+
+    def _describe(self, labels: Labels) -> dict[str, Any]:
         if not isinstance(labels, Classes):
             raise UserError("ImageClassifier needs datamodules.ImageFolderDataModule, which reads label tables too.")
-        self.name_classes(labels.names)
         names = self.names if self.blueprint else self.hparams.get("classes") or labels.names
         if set(names) != set(labels.names):
             raise UserError(
@@ -141,8 +185,8 @@ class ImageClassifier(ImageTraining):
 
     def on_train_start(self) -> None:
         super().on_train_start()
-        if self._balanced:
-            share = torch.tensor(self.fact("frequencies"), device=self.device)
+        if self.hparams["balance_classes"]:
+            share = torch.tensor(self.fact("frequencies"), device=self.device).clamp(min=_RAREST)
             self._class_weights = (1 - share).clamp(min=1e-3) / share if self.multi_label else 1 / (share * len(share))
 
     def _encode(self, targets: Tensor) -> Tensor:
@@ -151,20 +195,23 @@ class ImageClassifier(ImageTraining):
         # one_hot checks its input's range on the host.
         return (targets[:, None] == torch.arange(self.network.head.out_features, device=targets.device)).float()
 
-    def _strata(self, encoded: Tensor) -> Tensor:
-        return super()._strata(encoded) if self.multi_label else encoded.argmax(1)
+    def strata(self, encoded: Tensor) -> Tensor:
+        return super().strata(encoded) if self.multi_label else encoded.argmax(1)
 
     def _mix(self, images: Tensor, encoded: Tensor) -> tuple[Tensor, Tensor]:
-        if not self._mixers:
+        alphas = ((v2.MixUp, self.hparams["mixup"]), (v2.CutMix, self.hparams["cutmix"]))
+        if not (mixers := [kind(alpha=alpha) for kind, alpha in alphas if alpha]):
             return images, encoded
-        mixer = self._mixers[int(torch.randint(len(self._mixers), ()))]
+        mixer = mixers[int(torch.randint(len(mixers), ()))]
         return mixer(images if images.is_floating_point() else images / 255, encoded)
 
     def _loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
         if self.multi_label:
-            smoothed = encoded * (1 - self._smoothing) + self._smoothing / 2
+            smoothed = encoded * (1 - self.hparams["label_smoothing"]) + self.hparams["label_smoothing"] / 2
             return functional.binary_cross_entropy_with_logits(outputs, smoothed, pos_weight=self._class_weights)
-        return functional.cross_entropy(outputs, encoded, self._class_weights, label_smoothing=self._smoothing)
+        return functional.cross_entropy(
+            outputs, encoded, self._class_weights, label_smoothing=self.hparams["label_smoothing"]
+        )
 
     def _batch_metrics(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
         if self.multi_label:
@@ -178,7 +225,7 @@ class ImageClassifier(ImageTraining):
     def _score(self, logits: Tensor, targets: Tensor) -> tuple[Metrics, dict[str, Any]]:
         if self.multi_label:
             return multi_label_metrics(logits.double(), targets)
-        return single_label_metrics(logits.double(), targets, self._top_k)
+        return single_label_metrics(logits.double(), targets, self.hparams["top_k"])
 
     def _evaluate(self, outputs: Tensor, targets: Tensor, stage: str) -> tuple[Metrics, Metrics, dict[str, Any]]:
         result, review = self._score(outputs, targets)
@@ -190,7 +237,7 @@ class ImageClassifier(ImageTraining):
         }
         if (frequencies := self.fact("frequencies")) is not None:
             # The baseline answers every photo with the training frequencies.
-            share = torch.tensor(frequencies, dtype=torch.float64)
+            share = torch.tensor(frequencies, dtype=torch.float64).clamp(min=_RAREST)
             guess = (share.logit(1e-6) if self.multi_label else share.log()).expand_as(outputs)
             details |= {f"baseline/{name}": value for name, value in self._score(guess, targets)[0].items()}
         return result, details, review

@@ -9,6 +9,17 @@ from torchmetrics.functional import classification
 
 Metrics = dict[str, float]
 WORST_SHOWN = 24
+MEANINGS = {
+    "accuracy": "The share of right answers",
+    "top_accuracy": "The right class is among the first few",
+    "balanced_accuracy": "Accuracy with each class counting equally",
+    "f1": "Precision and recall of the labels; 1 is best",
+    "exact_match": "The share of photos with every label right",
+    "rmse": "Root mean square error, in your units",
+    "mae": "Mean absolute error, in your units",
+    "r2": "The share of the variance explained; 1 is best",
+    "log_rmse": "RMSE of the logarithms; 0.1 is about 10% off",
+}
 
 
 def top_k_accuracy(logits: Tensor, classes: Tensor, k: int) -> Tensor:

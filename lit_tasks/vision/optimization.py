@@ -12,19 +12,18 @@ _EPOCHS_PER_STEP = 30
 
 
 def make_optimizer(
-    name: str, parameters: Iterable[nn.Parameter], momentum: float, weight_decay: float | None
+    name: str, parameters: Iterable[nn.Parameter], rate: float, momentum: float, weight_decay: float | None
 ) -> torch.optim.Optimizer:
-    """Make an optimizer whose rate is set before each step from `rate_factor`."""
     trained = [parameter for parameter in parameters if parameter.requires_grad]
     if name == "sgd":
         # One group with decay on everything, as in jetson-inference, so that its saved momentum fits.
         decay = 1e-4 if weight_decay is None else weight_decay
-        return torch.optim.SGD(trained, lr=0.0, momentum=momentum, weight_decay=decay)
+        return torch.optim.SGD(trained, lr=rate, momentum=momentum, weight_decay=decay)
     groups = [
         {"params": [p for p in trained if p.ndim > 1], "weight_decay": 0.01 if weight_decay is None else weight_decay},
         {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=0.0, betas=(momentum, 0.999), fused=True)
+    return torch.optim.AdamW(groups, lr=rate, betas=(momentum, 0.999), fused=True)
 
 
 def rate_factor(schedule: str, epoch: int, batch: int, batches: float, epochs: float) -> float:

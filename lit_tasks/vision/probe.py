@@ -1,94 +1,121 @@
-"""Fit a linear head on frozen features, with the weight penalty chosen by cross-validation."""
+"""The probe: an epoch whose steps only keep features, after the last of which the head is solved."""
 
-from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
-from torch import Tensor
+from lightning.pytorch.callbacks import LearningRateFinder, StochasticWeightAveraging
 
-from lit_tasks.console import progress
+from lit_tasks.console import say
+from lit_tasks.distributed import counts_samples
+from lit_tasks.errors import UserError
+from lit_tasks.training import private
+from lit_tasks.training.base import TaskCallback, averagers, of_kind, replace, spare_training_loader
+from lit_tasks.training.stopping import diverged
+from lit_tasks.vision.linear_head import BLOCK_ROWS, fit_probe
+from lit_tasks.vision.loaders import first_batches
 
-Loss = Callable[[Tensor, Tensor], Tensor]
-
-# In units of features per image, so that they stand for the same beliefs about the outputs' spread at any size.
-# The weakest is still a real limit: separable classes would otherwise drive the head to certainty.
-_PENALTIES = (30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01)
-_PENALTY_FOR_TINY_SETS = 0.1
-_FOLDS = 4
-_MOST_ROWS_TO_CHOOSE_ON = 8000
-# The features may be mapped from a file, so nothing copies more of them at a time.
-BLOCK_ROWS = 8000
-# The strongest penalty whose held-out loss is within this factor of the best: near-duplicates across folds make
-# weak penalties look better than they are.
-_TOLERANCE = 1.02
+_IMAGES_FOR_A_TRIAL = 1000
 
 
-def fit_probe(features: Tensor, targets: Tensor, strata: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
-    """Return the weight [K, D] and bias [K] that minimise `loss` plus an L2 penalty.
+class Probe(TaskCallback):
+    """It runs beside the training step, so that a subclass's own step starts from a solved head too."""
 
-    Args:
-        features: [N, D], in the order of the files.
-        targets: [N, K].
-        strata: [N] integers; each fold gets its share of every stratum.
-        loss: The loss of outputs against targets, as a mean over the images.
-    """
-    centre = features.mean(0)
-    squares = sum((part - centre).square().mean() * (len(part) / len(features)) for part in features.split(BLOCK_ROWS))
-    scale = torch.as_tensor(squares).sqrt().clamp(min=1e-12)
+    def begin(self, trainer: Any, task: Any, stage: str) -> None:
+        if stage != "fit":
+            return
+        task.features.clear()
+        self.undo.callback(_set_probing, task, False)
+        self._has_explained = False
+        if task.options.mode == "probe" and (unfit := [*averagers(trainer), *of_kind(trainer, LearningRateFinder)]):
+            raise UserError(
+                f"--model.mode probe takes no gradient steps, so {type(unfit[0]).__name__} has nothing to work on, "
+                "any more than --model.ema_decay. Use --model.mode auto."
+            )
+        for callback in of_kind(trainer, StochasticWeightAveraging):
+            if task.options.effective_mode != "finetune":
+                # It would reset the backbone's batch-norm statistics, which are frozen and never measured again.
+                replace(self.undo, callback, "pl_module_contains_batch_norm", lambda _: False)
 
-    def standardised(rows: Tensor) -> Tensor:
-        return (rows - centre) / scale
+    def on_train_batch_start(self, trainer: Any, task: Any, batch: Any, batch_idx: int) -> None:
+        _set_probing(task, task.is_probe_epoch(trainer.current_epoch))
+        if task.probing:
+            _collect(trainer, task, batch)
+            if trainer.is_last_batch:
+                _solve(trainer, task, logs=True)
+                task.features.clear()
+        self._calls = task.means.calls
 
-    stride = -(-len(features) // _MOST_ROWS_TO_CHOOSE_ON)
-    penalty = _choose_penalty(standardised(features[::stride]), targets[::stride], strata[::stride], loss)
-    *_, (weight, bias) = _solutions(features, targets, loss, (penalty,), 200, standardised)
-    weight = weight / scale
-    return weight, bias - weight @ centre
+    def on_before_backward(self, trainer: Any, task: Any, loss: torch.Tensor) -> None:
+        if task.probing and task.means.calls == self._calls:  # the step is a subclass's own
+            task.track({}, 0)
+            self._explain(task)
+
+    def _explain(self, task: Any) -> None:
+        step = f"{type(task).__name__}.training_step"
+        if task.fact("mode") == "probe":
+            raise UserError(f"--model.mode probe solves the head, and never trains on {step}. Use --model.mode auto.")
+        if not self._has_explained:
+            self._has_explained = True
+            say(f"Epoch 0 solves the head, so {step} trains from epoch 1. With --model.mode finetune it does at once.")
+
+    def on_before_optimizer_step(self, trainer: Any, task: Any, optimizer: torch.optim.Optimizer) -> None:
+        if task.probing:
+            optimizer.zero_grad(set_to_none=True)
+
+    def on_validation_start(self, trainer: Any, task: Any) -> None:
+        if task.fitting and not trainer.sanity_checking and task.features.in_use():
+            _solve(trainer, task)  # a limit has cut into the probe's epoch
+
+    def on_train_end(self, trainer: Any, task: Any) -> None:
+        if not task.validated and task.features.in_use():
+            _solve(trainer, task)
 
 
-def _choose_penalty(inputs: Tensor, targets: Tensor, strata: Tensor, loss: Loss) -> float:
-    folds = _folds(strata.cpu()).to(inputs.device)
-    held_out = torch.zeros(len(_PENALTIES))
-    for fold in progress(range(_FOLDS), "Fitting the probe", _FOLDS, "fold"):
-        out = folds == fold
-        if out.any():
-            for place, (weight, bias) in enumerate(_solutions(inputs[~out], targets[~out], loss, _PENALTIES, 30)):
-                held_out[place] += float(loss(inputs[out] @ weight.T + bias, targets[out]) * out.sum())
-    good = (held_out <= held_out.min() * _TOLERANCE).nonzero()
-    return _PENALTIES[int(good[0])] if held_out.min() > 0 else _PENALTY_FOR_TINY_SETS
+def probe_for_trial(trainer: Any, task: Any) -> None:
+    """A `Tuner` is to try the steps that refine a solved head, not the probe's own."""
+    seen = 0
+    for batch in first_batches(spare_training_loader(trainer), _IMAGES_FOR_A_TRIAL):
+        if (seen := seen + _collect(trainer, task, trainer.strategy.batch_to_device(batch))) >= _IMAGES_FOR_A_TRIAL:
+            break
+    _solve(trainer, task)
+    task.features.clear()
 
 
-def _folds(strata: Tensor) -> Tensor:
-    """Cut each stratum into runs. Neighbouring files are often near-duplicates, and a run keeps them together."""
-    folds = torch.full_like(strata, -1)  # a stratum's only member is never held out
-    for stratum in strata.unique():
-        members = (strata == stratum).nonzero()[:, 0]
-        if len(members) > 1:
-            folds[members] = torch.arange(len(members)) * _FOLDS // len(members)
-    return folds
+def _set_probing(task: Any, probing: bool) -> None:
+    task.probing = task.ema.paused = probing
 
 
-def _solutions(
-    inputs: Tensor,
-    targets: Tensor,
-    loss: Loss,
-    penalties: tuple[float, ...],
-    iterations: int,
-    prepared: Callable[[Tensor], Tensor] = lambda rows: rows,
-) -> Iterator[tuple[Tensor, Tensor]]:
-    """Solve for each penalty in turn, starting from the previous solution."""
-    weight = inputs.new_zeros(targets.shape[1], inputs.shape[1], requires_grad=True)
-    bias = inputs.new_zeros(targets.shape[1], requires_grad=True)
-    for penalty in (relative * inputs.shape[1] / len(inputs) for relative in penalties):
-        solver = torch.optim.LBFGS([weight, bias], max_iter=iterations, history_size=10, line_search_fn="strong_wolfe")
+@torch.no_grad()
+def _collect(trainer: Any, task: Any, batch: Any) -> int:
+    with trainer.precision_plugin.train_step_context():
+        images, encoded, index = task.labelled(batch)
+        features = task.network.features(images)
+    if counts_samples(trainer):
+        task.features.add(features, encoded, index)
+    return len(images)
 
-        def objective(penalty: float = penalty) -> Tensor:
-            weight.grad = bias.grad = None
-            values = []
-            for rows, wanted in zip(inputs.split(BLOCK_ROWS), targets.split(BLOCK_ROWS), strict=True):
-                value = loss(prepared(rows) @ weight.T + bias, wanted) + penalty / 2 * weight.square().sum()
-                (value := value * (len(rows) / len(inputs))).backward()
-                values.append(value.detach())
-            return torch.stack(values).sum()
 
-        solver.step(objective)
-        yield weight.detach().clone(), bias.detach().clone()
+@torch.no_grad()
+def _solve(trainer: Any, task: Any, logs: bool = False) -> None:
+    features, encoded, _ = (part.to(task.device) for part in task.features.gathered())
+    if not all(rows.isfinite().all() for rows in features.split(BLOCK_ROWS)):
+        raise diverged("The backbone's features are not finite")
+    head = task.network.head
+    # Separate outputs share a mean, which must not weaken each of them against the penalty.
+    separate = 1 if task.uses_softmax else head.out_features
+    with torch.enable_grad():
+        solution = fit_probe(features, encoded, task.strata(encoded), lambda *pair: task.probe_loss(*pair) * separate)
+    # An average that took in the unsolved head would undo the probe.
+    heads = [head, *(private.averaged_copy(callback).get_submodule("network.head") for callback in averagers(trainer))]
+    for name, value in zip(("weight", "bias"), solution, strict=True):
+        agreed = trainer.strategy.broadcast(value.cpu())
+        for parameter in (getattr(each, name) for each in heads):
+            if parameter.numel():  # in a pipeline, only the last rank has the head
+                parameter.copy_(agreed)
+    task.means.reset()
+    for rows, wanted in zip(features.split(BLOCK_ROWS), encoded.split(BLOCK_ROWS), strict=True):
+        metrics = task.step_metrics(head(rows), wanted, wanted)
+        if logs:
+            task.track(metrics, len(rows))
+        else:
+            task.means.add(metrics, len(rows), trainer.global_step + 1)

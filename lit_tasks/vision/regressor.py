@@ -8,16 +8,17 @@ from torch.nn import functional
 
 from lit_tasks.errors import UserError, check_choice, listed
 from lit_tasks.task import Metrics
-from lit_tasks.vision.batches import Labels, Targets
+from lit_tasks.vision import loaders
+from lit_tasks.vision.batches import Labels, Targets, unpack
 from lit_tasks.vision.metrics import WORST_SHOWN, log_floor, regression_metrics
-from lit_tasks.vision.training import ImageTraining
+from lit_tasks.vision.module import ImageTask
 
 _LOSSES: dict[str, Any] = {"mse": functional.mse_loss, "l1": functional.l1_loss, "huber": functional.huber_loss}
 # float32 keeps about seven digits, so a smaller spread than this share of the mean is mostly rounding.
 _SMALLEST_RELATIVE_SPREAD = 1e-5
 
 
-class ImageRegressor(ImageTraining):
+class ImageRegressor(ImageTask):
     """Predict numbers from photos. Calling it gives [B, targets] in the user's units, for RGB images."""
 
     default_datamodule = "datamodules.ImageTableDataModule"
@@ -48,7 +49,6 @@ class ImageRegressor(ImageTraining):
         """
         super().__init__(backbone, **kwargs)
         check_choice("model.loss", loss, list(_LOSSES))
-        self._distance, self._log_targets = _LOSSES[loss], log_targets
         self._scaling_on: dict[torch.device, tuple[Any, Tensor, Tensor]] = {}
 
     @property
@@ -64,7 +64,33 @@ class ImageRegressor(ImageTraining):
     def headline_metrics(self) -> list[str]:
         return ["rmse", "mae", "r2", "log_rmse"]
 
-    def _describe(self, labels: Labels | None) -> dict[str, Any]:
+    @property
+    def input_spec(self) -> dict[str, Any]:
+        return super().input_spec | {"positive_targets": self.hparams["log_targets"]}
+
+    def _outline(self, loader: Any) -> dict[str, Any]:
+        names = self.hparams.get("targets")
+        for batch in loaders.first_batches(loader, 1) if names is None and loader is not None else ():
+            count = loaders.required(unpack(batch)[1])[0].numel()
+            names = ["target"] if count == 1 else [f"target_{place}" for place in range(count)]
+        if names is None:
+            raise UserError("Without datamodules.ImageTableDataModule, give ImageRegressor its `targets`.")
+        return {"names": names, "log": self.hparams["log_targets"], "centre": None, "scale": None}
+
+    def _checked(self, targets: Tensor) -> Tensor:
+        if targets.shape[1:] != (count := len(self.fact("names")),):
+            # [N] against [N, 1] would broadcast, and compare every prediction with every target.
+            raise UserError(
+                f"Targets must have the shape [batch, {count}], not {list(targets.shape)}. Give each a column."
+            )
+        if targets.is_cpu and not (targets.log() if self.hparams["log_targets"] else targets).isfinite().all():
+            raise UserError("A target is not finite, or with `log_targets` not positive. Fix it, or leave it out.")
+        return targets
+
+    def _labels_of(self, targets: Tensor) -> Targets:
+        return Targets(self.names, targets)
+
+    def _describe(self, labels: Labels) -> dict[str, Any]:
         if not isinstance(labels, Targets):
             raise UserError("ImageRegressor needs datamodules.ImageTableDataModule, whose targets it standardises.")
         expected = self.names if self.blueprint else self.hparams.get("targets")
@@ -74,7 +100,7 @@ class ImageRegressor(ImageTraining):
                 "Choose the columns with --data.target."
             )
         values = labels.values.double()
-        learnt = values.log() if self._log_targets else values
+        learnt = values.log() if self.hparams["log_targets"] else values
         centre, scale = learnt.mean(0), learnt.std(0, correction=0)
         for name, column in zip(labels.names, values.T, strict=True):
             if column.std(correction=0) <= _SMALLEST_RELATIVE_SPREAD * column.mean().abs():
@@ -84,7 +110,7 @@ class ImageRegressor(ImageTraining):
                 )
         return {
             "names": labels.names,
-            "log": self._log_targets,
+            "log": self.hparams["log_targets"],
             "centre": centre.tolist(),
             "scale": scale.tolist(),
             "training_mean": values.mean(0).tolist(),
@@ -93,7 +119,7 @@ class ImageRegressor(ImageTraining):
 
     def _scaling(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Return the centre and scale, copied to a device once rather than in every step."""
-        facts = (self.fact("centre"), self.fact("scale"))
+        facts = (self.fact("centre") or [0], self.fact("scale") or [1])
         if self._scaling_on.get(device, (None,))[0] != facts:
             # In float32 the targets' unit would change their last bits, and training magnifies that to several percent.
             dtype = torch.float32 if device.type == "mps" else torch.float64
@@ -103,23 +129,20 @@ class ImageRegressor(ImageTraining):
         return self._scaling_on[device][1:]
 
     def _encode(self, targets: Tensor) -> Tensor:
-        if targets.shape[1:] != (len(self.names),):
-            # [N] against [N, 1] would broadcast, and compare every prediction with every target.
-            raise UserError(f"Targets must have the shape [batch, {len(self.names)}], not {list(targets.shape)}.")
         centre, scale = self._scaling(targets.device)
         values = targets.to(centre.dtype)
-        return (((values.log() if self._log_targets else values) - centre) / scale).float()
+        return (((values.log() if self.hparams["log_targets"] else values) - centre) / scale).float()
 
     def answers(self, outputs: Tensor) -> Tensor:
         centre, scale = self._scaling(outputs.device)
         values = outputs * scale.float() + centre.float()
-        return values.exp() if self._log_targets else values
+        return values.exp() if self.hparams["log_targets"] else values
 
     def _loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
-        return self._distance(outputs, encoded)
+        return _LOSSES[self.hparams["loss"]](outputs, encoded)
 
-    def _probe_loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
-        if self._distance is functional.l1_loss:
+    def probe_loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        if self.hparams["loss"] == "l1":
             # At L1's corners the solver stalls, wherever rounding leaves it.
             return functional.smooth_l1_loss(outputs, encoded, beta=0.05)
         return self._loss(outputs, encoded)

@@ -15,6 +15,8 @@ from lit_tasks.media.audio import fitted
 from lit_tasks.voice.versions import STORED_RATE
 
 DEFAULT_ENCODER = "TencentGameMate/chinese-hubert-base"
+# A folder's config.json can name Python files, and attention kernels on the hub.
+_NO_REMOTE_CODE = {"trust_remote_code": False, "attn_implementation": None}
 ENCODER_RATE = 16_000
 _ENCODER_HOP = 320
 _INPUT_GAIN = 1145.14
@@ -45,10 +47,10 @@ class SpeechEncoder:
         identity: Its `name`, and a `digest` of its weights.
     """
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, download: bool = True) -> None:
         folder = Path(name).expanduser()
         name = str(folder.absolute()) if folder.is_dir() else DEFAULT_ENCODER if name == "chinese-hubert-base" else name
-        self._model = _load(name)
+        self._model = _load(name, download)
         digest = hashlib.sha256()
         for key, tensor in sorted(self._model.state_dict().items()):
             if not _is_unused(key):
@@ -75,7 +77,7 @@ def _is_unused(key: str) -> bool:
     return key == "masked_spec_embed"  # for pretraining; transformers fills it at random where a file lacks it
 
 
-def _load(name: str) -> Any:
+def _load(name: str, download: bool) -> Any:
     from transformers import AutoModel
     from transformers.utils import logging
 
@@ -84,11 +86,15 @@ def _load(name: str) -> Any:
     if Path(name).is_dir():
         logging.disable_progress_bar()
     try:
-        model, report = AutoModel.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+        model, report = AutoModel.from_pretrained(
+            name, dtype=torch.float32, output_loading_info=True, local_files_only=not download, **_NO_REMOTE_CODE
+        )
     except Exception as error:  # the hub and a damaged folder can fail in any way
+        fetch = "" if download else f" A checkpoint downloads nothing: `hf download {name}` does."
         raise UserError(
             f"The speech encoder {name} could not be loaded ({first_line(error)[:160]}). GPT-SoVITS keeps its own in "
             "pretrained_models/chinese-hubert-base: give that folder as --encoder, or to predict as --model.encoder."
+            + fetch
         ) from error
     finally:
         logging.set_verbosity(verbosity)

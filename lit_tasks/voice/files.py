@@ -2,7 +2,6 @@
 
 import io
 import json
-import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from torch import Tensor
 from lit_tasks.checkpoint import ENTRY
 from lit_tasks.errors import UserError, first_line, listed
 from lit_tasks.voice.versions import VERSIONS
-from lit_tasks.weights import read_tensors
+from lit_tasks.weights import load_stream, read_tensors
 
 EXPORT_VERSION = 1
 # What the first two bytes say, where they replace the "PK" of torch's archive.
@@ -44,10 +43,9 @@ def read_weights(path: Path) -> dict[str, Any]:
         archive = io.BytesIO(path.read_bytes())
         archive.write(b"PK")
         try:
-            if broken := zipfile.ZipFile(archive).testzip():
-                raise zipfile.BadZipFile(f"wrong checksum in {broken}")
-            archive.seek(0)
-            return dict(torch.load(archive, map_location="cpu", weights_only=True))
+            return dict(load_stream(archive, path))
+        except UserError:
+            raise
         except Exception as error:  # a damaged file can fail in any way
             cause = first_line(error)[:80]
             raise UserError(f"{path} is damaged, or holds more than tensors and plain values ({cause}).") from error

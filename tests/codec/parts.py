@@ -7,6 +7,8 @@ import lightning
 import torch
 
 import lit_tasks
+from lit_tasks.checkpoint import imported_checkpoint
+from lit_tasks.codec.formats import academicodec
 from tests.helpers import REFERENCE
 from tests.reference import weights
 
@@ -61,3 +63,7 @@ def started(**options):
         latents = codec.generator.encoder(torch.randn(8, 1, 40 * codec.generator.shape.hop) / 4)
     codec.generator.quantizer.start(latents, torch.Generator().manual_seed(0))
     return codec
+
+
+def convert(content, path, sample_rate):
+    return imported_checkpoint(academicodec.read(content, path, sample_rate))

@@ -190,7 +190,7 @@ def test_jobs_refuse_a_lone_bad_file_and_spare_recordings(run, coded, classified
     shutil.copy(SPEECH, write("mine/a.wav", ""))
     run("encode", *model, "--input", "mine", "--output", "mine")
     assert "did not write it" in run("decode", *model, "--input", "mine", "--output", "mine", status=1).err
-    assert "holds no codes" in run("encode", *model, "--input", SPEECH, "--output", "mine/a.wav", status=1).err
+    assert "did not write it" in run("encode", *model, "--input", SPEECH, "--output", "mine/a.wav", status=1).err
     assert "is an input" in run("predict", *model, "--input", "mine", "--output", "mine", status=1).err
     assert Path("mine/a.wav").read_bytes() == SPEECH.read_bytes()
     other = ["--ckpt_path", classified / "checkpoints/best.ckpt"]

@@ -7,12 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from lit_tasks.codec import names
-from lit_tasks.codec.importing import convert
+from lit_tasks.checkpoint import task_from
+from lit_tasks.codec.formats import names
 from lit_tasks.codec.losses import adversarial_terms, member_terms
 from lit_tasks.codec.networks.quantizer import kmeans
-from lit_tasks.loading import task_from
-from tests.codec.parts import FOLDER, stand_in, stored
+from tests.codec.parts import FOLDER, convert, stand_in, stored
 from tests.helpers import relative_error
 
 VALUES, GRADIENTS = 1e-4, 2e-3

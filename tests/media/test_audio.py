@@ -95,9 +95,9 @@ def test_written_files_are_limited_and_replace_only_their_own_kind():
     write_wav(Path("out.wav"), [np.float32([0.5, 1.9]), np.float32([-3])], 8000)
     samples, rate = soundfile.read("out.wav", dtype="int16")
     assert (samples.tolist(), rate) == ([16384, 32767, -32768], 8000)
-    check_wav_targets([Path("out.wav"), Path("new.wav")])
+    check_wav_targets(Path(), [Path("out.wav"), Path("new.wav")], [])
     with pytest.raises(UserError, match="did not write it"):
-        check_wav_targets([AUDIO / "plain_16k.wav"])
+        check_wav_targets(AUDIO, [AUDIO / "plain_16k.wav"], [])
 
 
 def test_mirrored_names_never_collide():
@@ -106,5 +106,6 @@ def test_mirrored_names_never_collide():
     assert [target.relative_to("out").as_posix() for target in targets] == [
         *("a.mp3.wav", "A.ogg.wav", "a.mp3.flac.wav", "b.wav", "c.d/b.wav")
     ]
+    sources = [write("in/e.wav", "")]
     with pytest.raises(UserError, match="is an input"):
-        mirrored([write("in/e.wav", "")], Path("in"), Path("in"), ".wav")
+        check_wav_targets(Path("in"), mirrored(sources, Path("in"), Path("in"), ".wav"), sources)

@@ -3,7 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_tasks import UserError
-from lit_tasks.cli.configs import read_config
+from lit_tasks.cli.arguments import read_config
 from lit_tasks.files import csv_text, without_formula_guard
 from tests.helpers import write
 from tests.memory import memory_cap

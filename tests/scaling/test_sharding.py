@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.utils.data import DataLoader
 
 import lit_tasks
 from datamodules import ImageFolderDataModule
@@ -69,10 +70,15 @@ def test_a_stock_strategy_halves_the_weights_and_gives_the_task_back_whole(colou
     assert all(0.5 <= share < 0.55 for share in ranks.call(fits_sharded, colours))
 
 
+def refusal(task, options):
+    with pytest.raises(lit_tasks.UserError) as refused:
+        trainer(devices=2, strategy=ModelParallelStrategy(**options)).fit(task(), DataLoader([0]))
+    return str(refused.value)
+
+
 @pytest.mark.parametrize(
     ("task", "options", "said"),
     [(tiny, {}, "A Codec cannot be sharded"), (classifier, {"tensor_parallel_size": 2}, "no tensor parallelism")],
 )
 def test_what_cannot_be_sharded_is_refused(task, options, said):
-    with pytest.raises(lit_tasks.UserError, match=said):
-        task().trainer = trainer(devices=2, strategy=ModelParallelStrategy(**options))
+    assert all(said in message for message in ranks.call(refusal, task, options))

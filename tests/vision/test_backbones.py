@@ -47,7 +47,7 @@ def hub_folder(kind):
 
 def built(backbone, **options):
     task = classifier(backbone=backbone, **options)
-    task.adapt_to(LABELS)
+    task.adapt_to({"labels": LABELS})
     return task.eval()
 
 

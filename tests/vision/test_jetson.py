@@ -10,7 +10,7 @@ import torchvision
 
 import lit_tasks
 from lit_tasks import UserError
-from lit_tasks.cli.configs import read_config
+from lit_tasks.cli.arguments import read_config
 from tests.helpers import CLASSIFY, FOLDERS, as_the_runtime_feeds, checkpoint, metrics, rows_of, write
 
 ARCH = "mobilenet_v3_small"

@@ -14,9 +14,9 @@ from callbacks import RunCheckpoints
 from datamodules import ImageFolderDataModule, ImageTableDataModule
 from lit_tasks import UserError
 from lit_tasks.vision.batches import Collector
+from lit_tasks.vision.linear_head import fit_probe
 from lit_tasks.vision.metrics import log_floor, regression_metrics, single_label_metrics
 from lit_tasks.vision.optimization import rate_factor
-from lit_tasks.vision.probe import fit_probe
 from tests.helpers import (
     COLOURS,
     brightness_table,
@@ -316,7 +316,7 @@ def test_the_probe_is_the_same_in_blocks(monkeypatch):
     features = torch.randn(90, 6, generator=torch.Generator().manual_seed(0)).cumsum(0)
     problem = (features[:, 1:], features[:, :1], torch.zeros(90, dtype=torch.long), functional.mse_loss)
     whole = fit_probe(*problem)
-    monkeypatch.setattr("lit_tasks.vision.probe.BLOCK_ROWS", 40)
+    monkeypatch.setattr("lit_tasks.vision.linear_head.BLOCK_ROWS", 40)
     torch.testing.assert_close(fit_probe(*problem), whole, atol=1e-3, rtol=1e-3)
 
 

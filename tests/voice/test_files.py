@@ -136,7 +136,7 @@ def test_a_checkpoint_needs_its_own_base_wherever_that_is(run, experiment):
     assert safetensors.torch.load_file(run(*export, "--base", "moved.pth").out.strip())
     run(*resume, "--model.base", "moved.pth")
     assert checkpoint("run")["global_step"] == 8
-    assert "this run's --model.base" in run("export", *last, "--format=merged", "--output=moved.pth", status=1).err
+    assert "is an input" in run("export", *last, "--format=merged", "--output=moved.pth", status=1).err
 
 
 def test_a_failed_resume_stops_the_run(run, tuned):

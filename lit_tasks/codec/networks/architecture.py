@@ -1,6 +1,7 @@
 """The sizes that fix a codec's weights, and the bit rates that follow from them."""
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 from lit_tasks.console import say
@@ -18,8 +19,48 @@ def bit_rate(sample_rate: int, hop: int, codebook_size: int) -> int:
     return (codebook_size - 1).bit_length() * math.ceil(sample_rate / hop)
 
 
+class CodeShape(ABC):
+    """What any codec's codes are like, and the bit rates that follow. `bandwidths` are in kbit/s, rising."""
+
+    sample_rate: int
+    codebook_size: int
+    bandwidths: tuple[float, ...]
+
+    @property
+    @abstractmethod
+    def hop(self) -> int:
+        """The samples in a frame."""
+
+    @property
+    def bits(self) -> int:
+        return (self.codebook_size - 1).bit_length()
+
+    @property
+    def codebooks(self) -> int:
+        return self._fitting_in(self.bandwidths[-1])
+
+    @property
+    def levels(self) -> list[int]:
+        """The different numbers of codebooks that the listed bandwidths use."""
+        return sorted(set(map(self._fitting_in, self.bandwidths)))
+
+    def kbps(self, codebooks: int) -> float:
+        return bit_rate(self.sample_rate, self.hop, self.codebook_size) * codebooks / 1000
+
+    def codebooks_at(self, bandwidth: float | None) -> int:
+        """Return how many codebooks fit in a bandwidth: at least one, and all for None, 0 or too high a one."""
+        check_range("bandwidth", bandwidth, 0)
+        count = self._fitting_in(bandwidth) if bandwidth else self.codebooks
+        if count > self.codebooks:
+            say(f"Warning: {bandwidth:g} kbit/s is capped at this model's {self.kbps(self.codebooks):g}.")
+        return min(count, self.codebooks)
+
+    def _fitting_in(self, bandwidth: float) -> int:
+        return max(1, math.floor(bandwidth / self.kbps(1) + _SLACK))
+
+
 @dataclass(frozen=True)
-class Architecture:
+class Architecture(CodeShape):
     """The options of the same names in `Codec`, with their defaults. `ratios` are in the decoder's order."""
 
     sample_rate: int = 24000
@@ -59,30 +100,3 @@ class Architecture:
     @property
     def hop(self) -> int:
         return math.prod(self.ratios)
-
-    @property
-    def bits(self) -> int:
-        return (self.codebook_size - 1).bit_length()
-
-    @property
-    def codebooks(self) -> int:
-        return self._fitting_in(self.bandwidths[-1])
-
-    @property
-    def levels(self) -> list[int]:
-        """The different numbers of codebooks that the listed bandwidths use."""
-        return sorted(set(map(self._fitting_in, self.bandwidths)))
-
-    def kbps(self, codebooks: int) -> float:
-        return bit_rate(self.sample_rate, self.hop, self.codebook_size) * codebooks / 1000
-
-    def codebooks_at(self, bandwidth: float | None) -> int:
-        """Return how many codebooks fit in a bandwidth: at least one, and all for None, 0 or too high a one."""
-        check_range("bandwidth", bandwidth, 0)
-        count = self._fitting_in(bandwidth) if bandwidth else self.codebooks
-        if count > self.codebooks:
-            say(f"Warning: {bandwidth:g} kbit/s is capped at this model's {self.kbps(self.codebooks):g}.")
-        return min(count, self.codebooks)
-
-    def _fitting_in(self, bandwidth: float) -> int:
-        return max(1, math.floor(bandwidth / self.kbps(1) + _SLACK))

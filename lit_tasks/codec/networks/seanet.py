@@ -1,20 +1,30 @@
 """The encoder, the quantizer and the decoder: all that using a codec needs."""
 
 import hashlib
+import itertools
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from lit_tasks.codec.networks.architecture import Architecture
+from lit_tasks.codec.networks.base import CodecNetwork, Reconstructions
 from lit_tasks.codec.networks.layers import Conv, Elu, Normed, Recurrent, Residual, Up
-from lit_tasks.codec.networks.quantizer import ResidualQuantizer
+from lit_tasks.codec.networks.quantizer import ResidualQuantizer, perplexity
+from lit_tasks.codec.networks.streaming import Stream, decoding_stream, encoding_stream
+from lit_tasks.console import progress
+from lit_tasks.distributed import copy_from_first_rank, rank_of_ranks
 
 _OUTPUT_GAIN = 0.3
+# With fewer, k-means fits its sample so well that the later codebooks start far too small.
+_VECTORS_AN_ENTRY = 8
 
 
-class SEANet(nn.Module):
+class SEANet(CodecNetwork):
     """The layers are numbered as AcademiCodec and transformers number theirs."""
+
+    shape: Architecture
 
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
@@ -46,12 +56,58 @@ class SEANet(nn.Module):
                 layer.weight_g.fill_(_OUTPUT_GAIN if layer is self.decoder[-1] else gain)
 
     def forward(self, audio: Tensor, codebooks: int, kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Return the reconstruction, at the input's length, and the commitment loss."""
         quantized, commit = self.quantizer(self.encoder(audio), codebooks, kept)
         return self.decoder(quantized)[..., : audio.shape[-1]].float(), commit
 
+    def stream_encoder(self, codebooks: int) -> Stream:
+        return encoding_stream(self.encoder, self.quantizer, self.shape, codebooks)
+
+    def stream_decoder(self) -> Stream:
+        return decoding_stream(self.decoder, self.quantizer, self.shape)
+
+    def encode(self, audio: Tensor, codebooks: int) -> Tensor:
+        return self.stream_encoder(codebooks).push(audio, last=True)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return self.stream_decoder().push(codes, last=True)
+
+    def reconstruct(self, audio: Tensor) -> Reconstructions:
+        latents, codebooks = self.encoder(audio), self.shape.codebooks
+        codes = self.quantizer.encode(latents, codebooks)
+        quantized = torch.cat([self.quantizer.decode(codes[:, :count]) for count in self.shape.levels])
+        fake = self.decoder(quantized)[..., : audio.shape[-1]].float()
+        return Reconstructions(codes, fake, self.quantizer(latents, codebooks)[1])
+
+    def require_started(self, codebooks: int) -> None:
+        self.quantizer.require_started(codebooks)
+
+    @torch.no_grad()
+    def start(self, batches: Iterator[Tensor], random: torch.Generator, batches_a_step: int, new_run: bool) -> None:
+        """Give new codebooks their entries by k-means over many batches, and fit the statistics to this run."""
+        quantizer = self.quantizer
+        quantizer.forget_passes()
+        unstarted = [codebook for codebook in quantizer.codebooks if not codebook.inited]
+        if not (new_run or unstarted):
+            return
+        audio = next(batches)
+        frames = len(audio) * -(-audio.shape[-1] // self.shape.hop)
+        if unstarted and rank_of_ranks()[0] == 0:
+            count = -(-_VECTORS_AN_ENTRY * self.shape.codebook_size // frames)
+            sample = progress(itertools.islice(batches, count), "Starting the codebooks", count, "batch")
+            latents = [self.encoder(batch).transpose(0, 1).flatten(1) for batch in sample]
+            quantizer.start(torch.cat(latents, 1)[None], random)
+        for codebook in quantizer.codebooks if new_run else unstarted:
+            codebook.assume_even_use(frames * batches_a_step)
+        copy_from_first_rank(quantizer.state_dict().values())
+
+    def after_step(self, revive_below: float) -> None:
+        with torch.autocast(self.quantizer.codebooks[0].embed.device.type, enabled=False):
+            self.quantizer.update(revive_below)
+
+    def perplexity(self) -> Tensor:
+        return perplexity(torch.stack([codebook.cluster_size for codebook in self.quantizer.codebooks])).min()
+
     def fingerprint(self) -> bytes:
-        """Identify what the model computes, whatever its tensors are called and whichever file it came from."""
         shape = self.shape
         digest = hashlib.sha256(f"{shape.sample_rate} {shape.causal:d} {shape.padding}".encode())
         for tensor in (*self.parameters(), *(codebook.embed for codebook in self.quantizer.codebooks)):

@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_tasks.codec.networks.architecture import Architecture
 from lit_tasks.codec.networks.layers import Conv, Recurrent, Residual, Up
-from lit_tasks.codec.networks.seanet import SEANet
+from lit_tasks.codec.networks.quantizer import ResidualQuantizer
 from lit_tasks.errors import UserError
 
 # Takes a piece, which may be empty, and whether it is the last; returns the output that is now certain.
@@ -172,10 +173,10 @@ class Stream:
 
 
 @torch.no_grad()
-def encoding_stream(generator: SEANet, codebooks: int) -> Stream:
-    generator.quantizer.require_started(codebooks)
-    layers, device = list(map(_stage, generator.encoder)), next(generator.parameters()).device
-    outer = 1 + _LAYERS_A_RATIO * (len(generator.shape.ratios) - 1)
+def encoding_stream(stack: nn.Sequential, quantizer: ResidualQuantizer, shape: Architecture, codebooks: int) -> Stream:
+    quantizer.require_started(codebooks)
+    layers, device = list(map(_stage, stack)), next(stack.parameters()).device
+    outer = 1 + _LAYERS_A_RATIO * (len(shape.ratios) - 1)
     encoder = _chain(_in_pieces(_chain(*layers[:outer]), _outer_piece(device)), *layers[outer:])
 
     def check(audio: Tensor) -> Tensor:
@@ -186,14 +187,14 @@ def encoding_stream(generator: SEANet, codebooks: int) -> Stream:
         return audio.to(device, torch.float32)
 
     def stage(audio: Tensor, last: bool) -> Tensor:
-        return generator.quantizer.encode(encoder(audio, last), codebooks)
+        return quantizer.encode(encoder(audio, last), codebooks)
 
     return Stream(stage, check, _PIECE)
 
 
 @torch.no_grad()
-def decoding_stream(generator: SEANet) -> Stream:
-    shape, layers, device = generator.shape, list(map(_stage, generator.decoder)), next(generator.parameters()).device
+def decoding_stream(stack: nn.Sequential, quantizer: ResidualQuantizer, shape: Architecture) -> Stream:
+    layers, device = list(map(_stage, stack)), next(stack.parameters()).device
     deep, steps = 2 + _LAYERS_A_RATIO, -(-_outer_piece(device) * shape.ratios[0] // shape.hop)
     decoder = _chain(*layers[:deep], _in_pieces(_chain(*layers[deep:]), steps))
 
@@ -207,11 +208,11 @@ def decoding_stream(generator: SEANet) -> Stream:
             raise UserError(
                 f"This model's codes lie between 0 and {shape.codebook_size - 1}, and some of these do not."
             )
-        generator.quantizer.require_started(codes.shape[1])
+        quantizer.require_started(codes.shape[1])
         return codes
 
     def stage(codes: Tensor, last: bool) -> Tensor:
-        return decoder(generator.quantizer.decode(codes), last).float()
+        return decoder(quantizer.decode(codes), last).float()
 
     return Stream(stage, check, -(-_PIECE // shape.hop))
 

@@ -17,7 +17,7 @@ from schedule_model import LayeredModel, Plan
 from schedule_model.planning.plans import runnable_profile
 from schedule_model.running.layered import PRECISIONS
 
-_AVERAGING = "copies the whole model; the image tasks have --model.ema_decay"
+_AVERAGING = "copies the whole model; use --model.ema_decay"
 _CALLBACKS = {
     callbacks.WeightAveraging: _AVERAGING,
     callbacks.StochasticWeightAveraging: _AVERAGING,
@@ -63,13 +63,15 @@ def check_trainer(trainer: lightning.Trainer) -> None:
 
 def check_module(module: lightning.LightningModule) -> None:
     name = type(module).__name__
-    if isinstance(module, Task) and not hasattr(module, "check_pipeline"):
+    if isinstance(module, Task) and not hasattr(module, "pipeline_step"):
         raise UserError(
             f"PipelineStrategy cannot train a {name}, whose step is more than one chain of layers and a loss. "
             "Leave --trainer.strategy out, and --trainer.devices trains it with data parallelism."
         )
     if isinstance(module, Task) and not type(module).training_step.__module__.startswith("lit_tasks."):
-        raise UserError(f"{name} replaces the task's training_step, which is what drives the pipeline.")
+        raise UserError(
+            f"{name} replaces the task's training_step, which a pipeline does not call. Use data parallelism."
+        )
     if not callable(getattr(module, "layered", None)):
         raise UserError(f"{name} has no method `layered(micro_batch_size, length)`, which lists a pipeline's layers.")
     if not module.automatic_optimization or is_overridden("backward", module):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lit_tasks.errors import UserError, listed
 from lit_tasks.strategies.pipeline.mesh import Mesh
+from lit_tasks.training.ema import EMAWeights
 
 Weights = dict[str, Tensor]
 
@@ -62,8 +63,8 @@ class Placement:
         return dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
 
     def _copies(self) -> list[Weights]:
-        """An image task keeps averaged and best weights under the same names."""
-        return self._module.weight_copies() if hasattr(self._module, "weight_copies") else []  # type: ignore[operator]
+        """A task may keep averaged and best weights under the same names."""
+        return ema.copies() if isinstance(ema := getattr(self._module, "ema", None), EMAWeights) else []
 
     def _is_foreign(self, name: str) -> bool:
         return self.owners.get(name, self._mesh.rank) != self._mesh.rank

@@ -51,11 +51,6 @@ class Stages:
         self.relay = Relay(self.placement.modules, mesh)
         self._built_for: Any = None
 
-    @property
-    def leads(self) -> bool:
-        """Whether this rank is the one of its pipeline that counts the samples, which they all see."""
-        return self.mesh.rank == 0
-
     def forward(self, *values: Tensor) -> Tensor | tuple[Tensor, ...]:
         """Return the last layer's output for one microbatch on every rank, without gradients."""
         for index, rank in enumerate(self._ranks):

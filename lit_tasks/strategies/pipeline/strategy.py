@@ -20,6 +20,7 @@ from lit_tasks.strategies.pipeline.placement import Placement
 from lit_tasks.strategies.pipeline.stages import Stages
 from lit_tasks.strategies.pipeline.user_step import UserStep
 from lit_tasks.task import Task
+from lit_tasks.training.base import replace
 from schedule_model import LayeredModel, Plan
 from schedule_model.planning.plans import runnable_profile
 from schedule_model.running.layered import Setting, build_model
@@ -107,10 +108,10 @@ class PipelineStrategy(DDPStrategy):
         for chunk in stages.chunks.values():
             setting.place(chunk, self.root_device)
         self.setup_precision_plugin()
-        self._replace(self.precision_plugin, "clip_grad_by_norm", stages.gradients.clip_by_norm)
+        replace(self._undo, self.precision_plugin, "clip_grad_by_norm", stages.gradients.clip_by_norm)
         for metric in module.modules():
             if isinstance(metric, Metric) and metric.process_group is None:
-                self._replace(metric, "process_group", self._mesh.data_parallel_group)
+                replace(self._undo, metric, "process_group", self._mesh.data_parallel_group)
         if fitting and not isinstance(module, Task):
             self._user_step = UserStep(module, model, stages)
 
@@ -122,14 +123,6 @@ class PipelineStrategy(DDPStrategy):
             part.training = mode
         return model
 
-    def _replace(self, owner: Any, name: str, value: Any) -> None:
-        """Set an attribute until the run ends."""
-        if name in vars(owner):
-            self._undo.callback(setattr, owner, name, getattr(owner, name))
-        else:
-            self._undo.callback(delattr, owner, name)
-        setattr(owner, name, value)
-
     def on_train_start(self) -> None:
         checks.check_batch_size(self.plan, self._connected.trainer.train_dataloader)
 
@@ -140,10 +133,11 @@ class PipelineStrategy(DDPStrategy):
             self.stages.gradients.clear()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if self._user_step is None:
-            return super().training_step(*args, **kwargs)
+        assert self.stages is not None
         with self.precision_plugin.train_step_context():
-            return self._user_step(args[0])
+            if self._user_step is not None:
+                return self._user_step(args[0])
+            return self._connected.pipeline_step(args[0], self.stages.train_on)  # type: ignore[operator]
 
     def pre_backward(self, closure_loss: Tensor) -> None:
         assert self.stages is not None

@@ -1,11 +1,13 @@
 """Image backbones from torchvision, timm and Hugging Face, behind one interface."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torchvision
 
-from lit_tasks.errors import UserError, suggestion
+from lit_tasks.errors import UserError, first_line, suggestion
 from lit_tasks.vision.backbones import from_timm, from_torchvision, from_transformers
 from lit_tasks.vision.backbones.base import Backbone
 from lit_tasks.vision.backbones.files import load_weights
@@ -24,7 +26,25 @@ def create(name: str, pretrained: bool, weights: str | None, image_size: int | N
 
 def rebuild(spec: dict[str, Any]) -> Backbone:
     """Make a backbone from its `spec`, offline and with any weights."""
-    return _LIBRARIES[spec["library"]].rebuild(spec)
+    try:
+        with _offline():
+            return _LIBRARIES[spec["library"]].rebuild(spec)
+    except UserError:
+        raise
+    except Exception as error:  # a checkpoint's description can be wrong in any way
+        raise UserError(f"The checkpoint's backbone cannot be rebuilt: {first_line(error)[:300]}") from error
+
+
+@contextmanager
+def _offline() -> Iterator[None]:
+    """A description can name another model, whose config a library would fetch."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
 
 
 def _locate(name: str) -> tuple[str, str]:

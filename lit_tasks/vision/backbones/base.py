@@ -1,5 +1,6 @@
 """The interface of a backbone."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,9 @@ from lit_tasks.weights import for_module
 Weights = dict[str, Tensor]
 # Sizes above this (DINOv2's 518) cost several times as much as 224 and gain little on small data sets.
 _LARGEST_DEFAULT_SIZE = 384
+_FETCHES = re.compile(
+    r"_implementation|^(use_)?pretrained(_cfg.*|_backbone)?$|^weights(_backbone)?$|use_kernels|kernel_config|auto_map|remote_code|checkpoint_path|quantization_config"
+)
 
 
 class Backbone(nn.Module):
@@ -51,6 +55,15 @@ class Backbone(nn.Module):
     def current_names(self, weights: Weights) -> Weights:
         """Rename `model`'s weights from another version of its library."""
         return weights
+
+
+def architecture_only(settings: Any) -> Any:
+    """Drop each setting, at any depth, with which a library would fetch or run something: weights, kernels, code."""
+    if isinstance(settings, list):
+        return [architecture_only(item) for item in settings]
+    if not isinstance(settings, dict):
+        return settings
+    return {key: architecture_only(value) for key, value in settings.items() if not _FETCHES.search(str(key))}
 
 
 def default_size(native: int | None) -> int:

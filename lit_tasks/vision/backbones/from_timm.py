@@ -8,7 +8,7 @@ from torch import nn
 
 from lit_tasks.errors import UserError, suggestion
 from lit_tasks.files import read_text
-from lit_tasks.vision.backbones.base import Backbone, default_size, fetching
+from lit_tasks.vision.backbones.base import Backbone, architecture_only, default_size, fetching
 
 
 def knows(name: str) -> bool:
@@ -45,7 +45,9 @@ def create(name: str, pretrained: bool, image_size: int | None) -> Backbone:
 def rebuild(spec: dict[str, Any]) -> Backbone:
     import timm
 
-    return _without_head(timm.create_model(spec["name"], **spec["options"]), spec)
+    if ":" in spec["name"]:  # a hub repository or a folder
+        raise UserError(f"The checkpoint's backbone '{spec['name']}' is no architecture of timm's.")
+    return _without_head(timm.create_model(spec["name"], **architecture_only(spec["options"])), spec)
 
 
 def _without_head(model: Any, spec: dict[str, Any]) -> Backbone:

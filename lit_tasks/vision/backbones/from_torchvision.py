@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torchvision import models
 
 from lit_tasks.errors import UserError, suggestion
-from lit_tasks.vision.backbones.base import Backbone, fetching
+from lit_tasks.vision.backbones.base import Backbone, architecture_only, fetching
 from lit_tasks.vision.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 
 # Each auxiliary classifier's last layer, and the weight of its loss.
@@ -65,6 +65,7 @@ def describe(name: str, image_size: int | None, from_imagenet: bool) -> dict[str
 
 
 def rebuild(spec: dict[str, Any]) -> Backbone:
+    describe(spec["name"], None, False)  # its detectors would download a backbone
     # Their own initialiser takes minutes and is no better than torch's.
     quick = {"init_weights": False} if spec["name"] in _AUXILIARY else {}
-    return TorchvisionBackbone(models.get_model(spec["name"], **spec["options"], **quick), spec)
+    return TorchvisionBackbone(models.get_model(spec["name"], **architecture_only(spec["options"]), **quick), spec)

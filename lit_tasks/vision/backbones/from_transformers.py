@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from lit_tasks.console import say
 from lit_tasks.errors import UserError, listed
 from lit_tasks.files import read_text
-from lit_tasks.vision.backbones.base import Backbone, Weights, default_size, fetching
+from lit_tasks.vision.backbones.base import Backbone, Weights, architecture_only, default_size, fetching
 from lit_tasks.vision.preprocessing import IMAGENET_MEAN, IMAGENET_STD
 
 _UNUSED = ("pooler.", "mask_token", "num_batches_tracked")
@@ -116,8 +116,8 @@ def rebuild(spec: dict[str, Any]) -> Backbone:
     from transformers import AutoConfig, AutoModel
 
     with _quiet():
-        config = AutoConfig.for_model(**spec["config"])
-        return TransformersBackbone(AutoModel.from_config(config, dtype=torch.float32), spec)
+        config = AutoConfig.for_model(**architecture_only(spec["config"]))
+        return TransformersBackbone(AutoModel.from_config(config, dtype=torch.float32, trust_remote_code=False), spec)
 
 
 def _processor_settings(name: str) -> dict[str, Any]:

@@ -1,20 +1,16 @@
 """Write an image task in the formats that other programs read."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from lit_tasks.checkpoint import refuse_checkpoint_as_output
 from lit_tasks.errors import UserError, check_range
+from lit_tasks.files import check_outputs
 from lit_tasks.vision.formats import portable
 from lit_tasks.vision.formats.jetson_folder import write_jetson_folder
+from lit_tasks.vision.formats.model import ImageModel
 from lit_tasks.vision.formats.weights_folder import write_weights_folder
 
-if TYPE_CHECKING:
-    from lit_tasks.vision.task import ImageTask
 
-
-def write(task: "ImageTask", format: str, output: Path, checkpoint: Path | None, opset: int | None) -> list[Path]:
-    refuse_checkpoint_as_output(output)
+def write(task: ImageModel, format: str, output: Path, checkpoint: Path | None, opset: int | None) -> list[Path]:
     check_range("opset", opset, 7, 30)
     if opset is not None and format not in ("onnx", "jetson"):
         raise UserError("--opset applies only to the formats onnx and jetson.")
@@ -22,17 +18,15 @@ def write(task: "ImageTask", format: str, output: Path, checkpoint: Path | None,
         return write_jetson_folder(task, _folder(output), checkpoint, opset)
     if format == "state-dict" and task.names_option == "targets" and output.suffix.lower() not in (".pt", ".pth"):
         return write_weights_folder(_folder(output), checkpoint)
-    if output.is_dir():
-        output /= "model." + format.replace("state-dict", "pth")
-    if checkpoint is not None and output.resolve() == checkpoint.resolve():
-        raise UserError(f"--output {output} is the checkpoint itself. Choose another name.")
+    target = output / f"model.{format.replace('state-dict', 'pth')}" if output.is_dir() else output
+    check_outputs(output, [target], [checkpoint])
     if format == "onnx":
-        portable.write_onnx_model(task, output, opset)
+        portable.write_onnx_model(task, target, opset)
     elif format == "safetensors":
-        portable.write_safetensors(task, output)
+        portable.write_safetensors(task, target)
     else:
-        portable.write_state_dict(task, output)
-    return [output]
+        portable.write_state_dict(task, target)
+    return [target]
 
 
 def _folder(output: Path) -> Path:

@@ -51,14 +51,10 @@ def placeholder_names(count: int) -> list[str]:
     return [f"class_{place:0{len(str(count - 1))}}" for place in range(count)]
 
 
-def is_args(settings: dict[str, Any]) -> bool:
-    """Tell an args.txt from one of our configs, whose `data` names a class or holds options."""
-    ours = {"model", "trainer", "seed_everything", "ckpt_path", "checkpoints"} & settings.keys()
-    return not ours and not isinstance(settings.get("data"), dict) and bool(_DEFAULTS.keys() & settings.keys())
-
-
-def config_from_args(given: dict[str, Any], file: str, verb: str) -> dict[str, Any]:
-    """Translate an args.txt. What we cannot honour is refused."""
+def config_from_args(given: dict[str, Any], file: str, verb: str) -> dict[str, Any] | None:
+    """Translate an args.txt, if that is what these settings are. What we cannot honour is refused."""
+    if not _DEFAULTS.keys() & given.keys():
+        return None
     args = _DEFAULTS | {key: _checked(key, value, file) for key, value in given.items()}
     if not args["data"]:
         raise UserError(f"{file} has no 'data', the folder that holds train/ and val/.")

@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import safetensors.torch
 import torch
@@ -10,11 +9,9 @@ from torch import Tensor, nn
 
 from lit_tasks.errors import UserError
 from lit_tasks.files import write_bytes
+from lit_tasks.vision.formats.model import ImageModel
 from lit_tasks.vision.formats.onnx_file import FIRST_MODERN_OPSET, write_onnx
-from lit_tasks.weights import write_tensors
-
-if TYPE_CHECKING:
-    from lit_tasks.vision.task import ImageTask
+from lit_tasks.weights import write_export
 
 METADATA_VERSION = 1
 
@@ -22,7 +19,7 @@ METADATA_VERSION = 1
 class Deployed(nn.Module):
     """A task's network with its softmax, sigmoid or units inside."""
 
-    def __init__(self, task: "ImageTask") -> None:
+    def __init__(self, task: ImageModel) -> None:
         super().__init__()
         self.network = task.network.merged()
         self._answers = task.answers
@@ -38,7 +35,7 @@ class Deployed(nn.Module):
         return nn.functional.interpolate(coarse, size=self.network.blank_images().shape[2:], mode="bilinear")
 
 
-def metadata(task: "ImageTask", normalised_inside: bool) -> dict[str, str]:
+def metadata(task: ImageModel, normalised_inside: bool) -> dict[str, str]:
     """Describe how to use an export: its outputs, and how to prepare its input."""
     spec = task.fact("backbone")
     described = {
@@ -54,7 +51,7 @@ def metadata(task: "ImageTask", normalised_inside: bool) -> dict[str, str]:
     return {"lit_tasks": json.dumps(described)}
 
 
-def write_onnx_model(task: "ImageTask", path: Path, opset: int | None) -> None:
+def write_onnx_model(task: ImageModel, path: Path, opset: int | None) -> None:
     deployed = Deployed(task)
     write_onnx(
         deployed,
@@ -66,7 +63,7 @@ def write_onnx_model(task: "ImageTask", path: Path, opset: int | None) -> None:
     )
 
 
-def native_weights(task: "ImageTask") -> dict[str, Tensor]:
+def native_weights(task: ImageModel) -> dict[str, Tensor]:
     """Return the weights under the backbone library's names, with a regressor's units folded into the head."""
     network = task.network.merged()
     if task.names_option == "targets":
@@ -78,10 +75,10 @@ def native_weights(task: "ImageTask") -> dict[str, Tensor]:
     return network.backbone.native_state(network.head)
 
 
-def write_state_dict(task: "ImageTask", path: Path) -> None:
-    write_tensors(path, native_weights(task))
+def write_state_dict(task: ImageModel, path: Path) -> None:
+    write_export(path, native_weights(task))
 
 
-def write_safetensors(task: "ImageTask", path: Path) -> None:
+def write_safetensors(task: ImageModel, path: Path) -> None:
     weights = {name: tensor.clone().contiguous() for name, tensor in native_weights(task).items()}
     write_bytes(path, safetensors.torch.save(weights, {"format": "pt"} | metadata(task, normalised_inside=False)))

@@ -1,5 +1,7 @@
 """Find the other checkpoints of the run that a checkpoint belongs to."""
 
+import math
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -21,5 +23,5 @@ def continues(later: dict[str, Any], earlier: dict[str, Any]) -> bool:
 
 
 def by_epoch(history: list[dict[str, float]]) -> list[dict[str, float]]:
-    """Keep each epoch's last validation."""
-    return list({row["epoch"]: row for row in history if "train/loss" in row}.values())
+    """Keep each epoch's last validation. A metric that a subclass's own step did not give reads as NaN."""
+    return list({row["epoch"]: defaultdict(lambda: math.nan, row) for row in history if "train/loss" in row}.values())

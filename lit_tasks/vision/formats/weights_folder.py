@@ -5,11 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lit_tasks.checkpoint import own_entry, read_checkpoint
+from lit_tasks.checkpoint import own_entry, read_checkpoint, task_from
 from lit_tasks.console import progress, say
 from lit_tasks.errors import UserError
-from lit_tasks.files import write_bytes, write_text
-from lit_tasks.loading import task_from
+from lit_tasks.files import check_outputs, write_bytes, write_text
 from lit_tasks.vision.formats.portable import write_state_dict
 from lit_tasks.vision.formats.run_files import by_epoch, continues, last_of_run
 
@@ -18,12 +17,15 @@ def write_weights_folder(folder: Path, checkpoint: Path | None) -> list[Path]:
     """Write the periodic, best and last weights, and the loss lists. Losses are MSE in the user's units."""
     if checkpoint is None:
         raise UserError("This format is made from a run's checkpoints. For these weights alone, name a .pth file.")
+    named = (folder / f"{kind}_epoch_weights.pth" for kind in ("last", "best"))
+    check_outputs(folder, named, [checkpoint])
     last = last_of_run(checkpoint)
     epochs = by_epoch(own_entry(last)["history"])
     written: list[Path] = []
 
     def write(name: str, content: dict[str, Any]) -> None:
         task: Any = task_from(content)
+        check_outputs(folder, [folder / name])
         write_state_dict(task, folder / name)
         written.append(folder / name)
 

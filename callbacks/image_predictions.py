@@ -1,43 +1,44 @@
 """Write an image task's predictions as a CSV file."""
 
-from pathlib import Path
 from typing import Any
 
 import lightning
 import torch
 from torch import Tensor
 
-from callbacks.audio_predictions import AudioPredictionWriter
-from lit_tasks.codec.task import CodecTask
+from lit_tasks.checkpoint import output_path
 from lit_tasks.console import say
-from lit_tasks.files import PathLike, csv_text, write_text
+from lit_tasks.errors import UserError
+from lit_tasks.files import PathLike, check_outputs, csv_text, write_text
 from lit_tasks.vision.batches import Collector
 from lit_tasks.vision.classifier import ImageClassifier
-from lit_tasks.voice.task import VoiceTask
-
-
-def writer_for(task: lightning.LightningModule, output: str | None) -> lightning.Callback:
-    """Return the callback that `lightning predict --output` means for this task."""
-    if isinstance(task, CodecTask | VoiceTask):
-        return AudioPredictionWriter(Path(output or "predictions").expanduser())
-    path = Path(output or "predictions.csv").expanduser()
-    return ImagePredictionWriter(path / "predictions.csv" if output and output.endswith(("/", "\\")) else path)
 
 
 class ImagePredictionWriter(lightning.Callback):
     """Writes a row for each image that `Trainer.predict` reads from one of our image data modules."""
 
-    def __init__(self, output: PathLike) -> None:
+    def __init__(self, output: PathLike = "predictions.csv") -> None:
         """
         Args:
             output: The CSV file, or a folder to put predictions.csv in.
         """
-        self._output = Path(output) / "predictions.csv" if Path(output).is_dir() else Path(output)
+        self._named = output_path(output)
+        in_folder = self._named.is_dir() or str(output).endswith(("/", "\\"))
+        self._output = self._named / "predictions.csv" if in_folder else self._named
         self._answers = Collector()
 
-    def on_predict_start(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
+    def on_predict_start(self, trainer: Any, task: Any) -> None:
         self._answers.clear()
-        self._output.parent.mkdir(parents=True, exist_ok=True)  # fails now rather than after the work
+        if not hasattr(trainer.datamodule, "samples"):
+            raise UserError(
+                "ImagePredictionWriter names each row by its file, so it needs one of our image data modules."
+            )
+        if trainer.is_global_zero:
+            header = csv_text([["path", *_columns(task, torch.empty(0, len(task.names)))[0]]]).encode(errors="replace")
+            inputs = [trainer.datamodule.predicted]
+            check_outputs(
+                self._named, [self._output], inputs, lambda old: old.startswith((header, b"path,label,confidence"))
+            )
 
     def on_predict_batch_end(
         self,

@@ -1,0 +1,139 @@
+"""The parsers of the verbs that need no Trainer. Each imports what it needs late, so that help answers at once."""
+
+import argparse
+import contextlib
+import functools
+from typing import Any
+
+from lit_tasks import recipes
+from lit_tasks.errors import UserError
+from lit_tasks.files import as_path, check_outputs
+
+TRUST_HELP = "import the classes that the checkpoint or its run names, though no `fit` of yours has used them"
+_FORMATS = "{onnx,safetensors,state-dict,jetson,academicodec,gpt-sovits,merged}"
+
+
+def _checkpoint_parser(verb: str, description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(f"lightning {verb}", description=description)
+    parser.add_argument("--ckpt_path", type=as_path, required=True)
+    parser.add_argument("--trust_code", action="store_true", help=TRUST_HELP)
+    return parser
+
+
+def export(verb: str, options: list[str]) -> None:
+    parser = _checkpoint_parser(verb, "Write a checkpoint in another program's format.")
+    parser.add_argument("--format", required=True, metavar=_FORMATS, help="or one that your own task adds")
+    parser.add_argument("--output", type=as_path, required=True, help="a file, or a folder for a format of several")
+    parser.add_argument("--opset", type=int, help="the ONNX opset; by default 18, and for jetson the oldest that works")
+    parser.add_argument(
+        "--plain_keys", action="store_true", default=None, help="for academicodec: leave out the 'module.' prefix"
+    )
+    parser.add_argument("--base", type=as_path, help="a LoRA voice's base, if that has moved")
+    args, rest = parser.parse_known_args(options)
+
+    import inspect
+
+    import jsonargparse
+
+    from lit_tasks.cli import own_module, saved
+    from lit_tasks.errors import check_choice
+
+    with contextlib.ExitStack() as cleanup:
+        module = saved.open_module(args.ckpt_path, args.trust_code, cleanup, args.base)
+        if formats := getattr(module, "export_formats", ()):
+            check_choice("format", args.format, formats)
+        write = module.export if formats else functools.partial(own_module.export, module)
+        extras, further = _given(args, "opset", "plain_keys"), list(inspect.signature(write).parameters.values())[3:]
+        for name in extras.keys() - {each.name for each in further}:
+            parser.error(f"--{name} does not apply to a {type(module).__name__}")
+        if rest:
+            own = jsonargparse.ArgumentParser(prog=parser.prog, allow_abbrev=False)
+            for each in further:
+                own.add_argument(f"--{each.name}", type=Any if each.annotation is each.empty else each.annotation)
+            extras |= _given(own.parse_args(rest), *(each.name for each in further))
+        print(*write(args.format, args.output, args.ckpt_path, **extras), sep="\n")
+
+
+def import_(verb: str, options: list[str]) -> None:
+    parser = argparse.ArgumentParser("lightning import", description="Convert another program's weights or checkpoint.")
+    parser.add_argument("file", help="a file of jetson-inference, AcademiCodec or GPT-SoVITS, or an EnCodec model")
+    parser.add_argument("--sample_rate", type=int, help="the rate that an AcademiCodec file was trained at")
+    parser.add_argument("--output", type=as_path, required=True, help="the checkpoint to write")
+    parser.add_argument("--labels", type=as_path, help="a labels.txt, for a file that stores no class names")
+    parser.add_argument("--base", type=as_path, help="for a GPT-SoVITS LoRA file, s2Gv3.pth or s2Gv4.pth")
+    args = parser.parse_args(options)
+    try:
+        check_outputs(args.output, [args.output], [args.file], lambda _: False)
+    except UserError:
+        if args.output.is_file():
+            parser.error(f"--output {args.output} exists already; choose another name")
+        raise
+
+    from lit_tasks.checkpoint import ENTRY, read_any
+    from lit_tasks.cli import saved
+    from lit_tasks.weights import weights_file, write_tensors
+
+    file = weights_file(args.file, ("config.json",))
+    content, converted = read_any(file, saved.importers(), **_given(args, "labels", "sample_rate", "base"))
+    if not converted:
+        kind = "lit-tasks" if ENTRY in content else "Lightning"
+        raise UserError(f"{file} is a {kind} checkpoint already. Give it to any verb as --ckpt_path.")
+    write_tensors(args.output, content)
+    print(args.output)
+
+
+def code(verb: str, options: list[str]) -> None:
+    encodes = verb == "encode"
+    purpose = "Compress audio with a codec." if encodes else "Turn a codec's bitstreams or arrays into WAV files."
+    parser = _checkpoint_parser(verb, purpose)
+    parser.add_argument("--input", type=as_path, required=True, help="a file, or a folder tree")
+    parser.add_argument("--output", type=as_path, required=True, help="a file, or a folder that mirrors the input")
+    parser.add_argument("--bandwidth", type=float, help="in kbit/s; by default all codebooks")
+    if encodes:
+        parser.add_argument("--format", choices=("ltc", "npy"), help="a bitstream (the default), or an array of codes")
+    else:
+        parser.add_argument("--sample_rate", type=int, help="by default the source's own")
+    parser.add_argument("--device", help="such as cpu or cuda:1; by default CUDA if there is any")
+    args = parser.parse_args(options)
+
+    from lit_tasks.cli import saved
+    from lit_tasks.device import trying_device
+
+    with contextlib.ExitStack() as cleanup:
+        module = saved.open_module(args.ckpt_path, args.trust_code, cleanup)
+        if not hasattr(module, f"{verb}_files"):
+            kind = "LightningModule" if module is None else type(module).__name__
+            raise UserError(f"{args.ckpt_path} holds a {kind}, not a Codec or another module with `{verb}_files`.")
+        with trying_device(args.device) as device:
+            convert = getattr(module.to(device), f"{verb}_files")
+        print(*convert(args.input, args.output, args.bandwidth, args.format if encodes else args.sample_rate), sep="\n")
+
+
+def prepare_options(options: list[str]) -> dict[str, Any]:
+    parser = argparse.ArgumentParser("lightning prepare", description="Make the experiment folder of a voice run.")
+    add = parser.add_argument
+    add(
+        "sources", nargs="+", help="a .list file, a metadata.csv, or a folder of recordings with .txt files beside them"
+    )
+    add("--output", required=True, help="the experiment folder; what it has already is not prepared again")
+    add("--encoder", help="a speech encoder's hub name or folder; by default chinese-hubert-base")
+    add("--language", default="en", help="of transcripts that do not name their own: en, zh, yue, ja or ko")
+    add("--encoding", help="of text files that are not Unicode, such as gbk; by default it is detected")
+    add("--audio_folder", help="where the recordings of a list are, whatever its paths say")
+    add("--device", help="where the encoder runs; by default on CUDA if there is one")
+    return vars(parser.parse_args(options))
+
+
+def list_recipes(verb: str, options: list[str]) -> None:
+    parser = argparse.ArgumentParser("lightning recipes", description="List the recipes, or print one.")
+    parser.add_argument("name", nargs="?")
+    if (name := parser.parse_args(options).name) is not None:
+        print(recipes.text(name), end="")
+        return
+    width = max(map(len, recipes.names()))
+    for name in recipes.names():
+        print(f"{name:{width}}  {recipes.summary(name)}")
+
+
+def _given(args: Any, *names: str) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(args, name)) is not None}

@@ -1,0 +1,1 @@
+"""Other programs' codec files. Each format's module reads and writes it."""

@@ -1,0 +1,492 @@
+"""What classification and regression share: a backbone and a head, their optimizer, steps and checkpoint."""
+
+import contextlib
+import dataclasses
+import json
+import math
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from lit_tasks.checkpoint import ENTRY, output_path, own_entry, read_any, task_from
+from lit_tasks.console import say
+from lit_tasks.distributed import counts_samples
+from lit_tasks.errors import UserError, check_choice
+from lit_tasks.files import as_path
+from lit_tasks.options import from_hparams
+from lit_tasks.task import Metrics, Task
+from lit_tasks.training.base import TaskCallback, evaluation_batches, in_trial
+from lit_tasks.training.ema import EMA, EMAWeights
+from lit_tasks.training.schedule import RateSchedule
+from lit_tasks.training.stopping import diverged
+from lit_tasks.vision import backbones, loaders
+from lit_tasks.vision.batches import Batch, Collector, Labels, unpack
+from lit_tasks.vision.blocks import blocks_of
+from lit_tasks.vision.callbacks import BatchNormWarmup, ValidationTiming
+from lit_tasks.vision.formats import exports, jetson, jetson_checkpoint
+from lit_tasks.vision.lora import add_lora
+from lit_tasks.vision.metrics import MEANINGS
+from lit_tasks.vision.network import ImageNetwork
+from lit_tasks.vision.optimization import make_optimizer, rate_factor
+from lit_tasks.vision.options import Options
+from lit_tasks.vision.preprocessing import Preprocessing
+from lit_tasks.vision.probe import Probe, probe_for_trial
+from lit_tasks.weights import for_module
+
+if TYPE_CHECKING:
+    from schedule_model import LayeredModel
+
+_BACKBONE = "network.backbone.model."
+_DEFAULT_EPOCHS = 10
+_REFINING_EPOCHS_ON_CPU = 2
+# The first gradients through a probed head are large, and unclipped they undo more than a short run can fix.
+_REFINING_GRADIENT_NORM = 1.0
+# For `layered`. The data would settle this, and a head costs next to nothing either way.
+_OUTPUTS_WITHOUT_DATA = 10
+
+
+class ImageTask(Task):
+    """The base of `ImageClassifier` and `ImageRegressor`. The network is built once the outputs have their names.
+
+    In every mode but "finetune", the first epoch is the `Probe`, which solves the head on frozen features.
+    """
+
+    prediction_writer = "callbacks.ImagePredictionWriter"
+    report_sections = ("callbacks.report.images.sections",)
+    importers: ClassVar = {
+        "jetson-inference's checkpoints (bare weights start a run as --model.backbone_weights)": jetson_checkpoint.read
+    }
+    config_importers = (jetson.config_from_args,)
+    metric_meanings: ClassVar = {**Task.metric_meanings, **MEANINGS}
+    cuda_precision = "bf16-mixed"
+    free_options = Task.free_options | {"pretrained", "backbone_weights", "init_from"}
+    # The option that lists the outputs' names.
+    names_option: ClassVar[str]
+    # The blueprint's entries that a trained head depends on: two heads are alike if they agree on the first,
+    # and a head takes the second wherever it goes.
+    head_facts: ClassVar[tuple[str, ...]]
+    fitted_facts: ClassVar[tuple[str, ...]] = ()
+    perfect_score: ClassVar[float]
+
+    def __init__(
+        self,
+        backbone: str = "facebook/dinov2-small",
+        *,
+        pretrained: bool = True,
+        backbone_weights: str | Path | None = None,
+        init_from: str | Path | None = None,
+        image_size: int | None = None,
+        resize: str = "stretch",
+        interpolation: str = "bicubic",
+        crop_fraction: float = 1.0,
+        mode: str = "auto",
+        refine_share: float = 0.25,
+        lora_rank: int = 8,
+        lora_targets: list[str] | None = None,
+        optimizer: str = "adamw",
+        lr: float | None = None,
+        momentum: float = 0.9,
+        weight_decay: float | None = None,
+        schedule: str = "cosine",
+        ema_decay: float | None = None,
+        patience: int | None = None,
+    ) -> None:
+        """
+        Args:
+            backbone: torchvision/NAME, timm/NAME, a Hugging Face OWNER/NAME, or a folder that holds such a model.
+            pretrained: Start from the backbone's published weights.
+            backbone_weights: A file or hub repository with other weights for the backbone.
+            init_from: A checkpoint whose backbone and weights start a new run.
+            image_size: The side of the network's input; by default the backbone's own.
+            resize: "stretch" or "pad" the whole photo, or "crop" its centre.
+            interpolation: "bicubic", "bilinear", or "nearest" as jetson-inference samples.
+            crop_fraction: The share of the short side that "crop" keeps.
+            mode: "probe" fits only the head. "auto" then refines the top layers, and "lora" trains adapters; both
+                end with the best weights, which may be the probe's. "finetune" trains everything from a new head.
+            refine_share: The share of the backbone's weights that "auto" refines.
+            lora_rank: The rank of the adapters.
+            lora_targets: Endings of the names of the layers to adapt; by default all linear and convolution layers.
+            optimizer: "adamw" or "sgd".
+            lr: The peak learning rate; by default one that suits the mode and the backbone.
+            momentum: SGD's momentum, or AdamW's first beta.
+            weight_decay: By default 0.01 for AdamW and 0.0001 for SGD.
+            schedule: "cosine" or "constant" after a short warm-up, or "step": a tenth every 30 epochs.
+            ema_decay: Validate and save an EMA of the weights, with this decay.
+            patience: Stop after this many epochs without a better validation score.
+        """
+        super().__init__(patience)
+        self.network: ImageNetwork
+        self.ema: EMAWeights = EMAWeights(self)
+        # The `Probe` fills `features`, and has the training step sit out each batch for which it sets `probing`.
+        self.features, self.probing = Collector(), False
+        self._blueprint: dict[str, Any] | None = None
+        self._outputs: defaultdict[int, Collector] = defaultdict(Collector)
+        self._labels_known = False
+        from_hparams(Options, self.hparams)
+
+    @property
+    def options(self) -> Options:
+        """The options as `hparams` has them now, checked."""
+        return from_hparams(Options, self.hparams)
+
+    @abstractmethod
+    def _describe(self, labels: Labels) -> dict[str, Any]:
+        """Return the `names` of the outputs, and whatever else gives them their meaning."""
+
+    @abstractmethod
+    def _outline(self, loader: Any) -> dict[str, Any]:
+        """Return as much of that as is known before a plain loader, or none, has been read."""
+
+    @abstractmethod
+    def _labels_of(self, targets: Tensor) -> Labels:
+        """Check and sum up the targets of a plain loader."""
+
+    @abstractmethod
+    def _checked(self, targets: Tensor) -> Tensor:
+        """Refuse targets of the wrong shape, and those of the wrong values if they are on the CPU."""
+
+    @abstractmethod
+    def _encode(self, targets: Tensor) -> Tensor:
+        """Turn a batch's targets into floats [B, K], as `_loss` takes them."""
+
+    @abstractmethod
+    def _loss(self, outputs: Tensor, encoded: Tensor) -> Tensor: ...
+
+    def probe_loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        return self._loss(outputs, encoded)
+
+    @abstractmethod
+    def _batch_metrics(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
+        """Return the batch means that are tracked beside the training loss."""
+
+    @abstractmethod
+    def _evaluate(self, outputs: Tensor, targets: Tensor, stage: str) -> tuple[Metrics, Metrics, dict[str, Any]]:
+        """Score a whole split on the CPU, for `record`."""
+
+    def _mix(self, images: Tensor, encoded: Tensor) -> tuple[Tensor, Tensor]:
+        return images, encoded
+
+    def strata(self, encoded: Tensor) -> Tensor:
+        return encoded.new_zeros(len(encoded), dtype=torch.long)
+
+    @abstractmethod
+    def answers(self, outputs: Tensor) -> Tensor:
+        """Turn the network's outputs into probabilities, or into numbers in the user's units."""
+
+    @property
+    def blueprint(self) -> dict[str, Any] | None:
+        return self._blueprint
+
+    def fact(self, name: str) -> Any:
+        """Return one entry of the blueprint."""
+        if self._blueprint is None:
+            raise UserError("This task has no network yet. Fit it, or open a checkpoint with lit_tasks.load.")
+        return self._blueprint[name]
+
+    @property
+    def names(self) -> list[str]:
+        """The classes or targets, in the order of the outputs."""
+        return list(self.fact("names"))
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """Call this with a path or an image to get the tensor that the task takes."""
+        return Preprocessing(**self.fact("preprocessing"))
+
+    @property
+    def input_spec(self) -> dict[str, Any]:
+        spec = {self.names_option: self.hparams.get(self.names_option)}
+        if self._blueprint is None:
+            return spec
+        plain_epochs = math.inf if self.fact("mode") == "probe" else int(self.probes)
+        return {self.names_option: self.names, "preprocessing": self.preprocessing, "plain_epochs": plain_epochs}
+
+    def adapt_to(self, info: Mapping[str, Any]) -> None:
+        """Build the network for the training data, or check that the one already built fits it."""
+        super().adapt_to(info)
+        if not self.fitting and "labels" not in info:
+            return
+        self._labels_known = "labels" in info
+        if self._blueprint is None:
+            self._build(self._describe(info["labels"]) if "labels" in info else self._outline(info.get("loader")))
+        elif "labels" in info:
+            fitted = {key: self.fact(key) for key in self.fitted_facts if self.fact(key) is not None}
+            described = self._describe(info["labels"])
+            self._blueprint = self._blueprint | described | fitted
+            self.hparams[self.names_option] = self.names
+
+    def _build(self, described: dict[str, Any]) -> None:
+        options = self.options
+        if options.init_from is None:
+            backbone = backbones.create(
+                options.backbone, options.pretrained, options.backbone_weights, options.image_size
+            )
+            self.assemble(backbone, described)
+        else:
+            self._inherit(options.init_from, described)
+
+    def _source(self, path: str) -> "ImageTask":
+        source = task_from(read_any(as_path(path), self.importers)[0])
+        if not isinstance(source, ImageTask):
+            raise UserError(f"{path} holds a {type(source).__name__}, not an image model.")
+        return source
+
+    def _inherit(self, path: str, described: dict[str, Any]) -> None:
+        source = self._source(path)
+        network = source.network.merged()
+        spec = network.backbone.spec
+        if self.options.image_size not in (None, spec["size"]):
+            raise UserError(f"--model.image_size must stay {spec['size']}, as in --model.init_from {path}.")
+        same_head = source.head_facts == self.head_facts and all(
+            source.fact(k) == described[k] for k in self.head_facts
+        )
+        if same_head:
+            described = described | {key: source.fact(key) for key in self.fitted_facts}
+        self.assemble(network.backbone.requires_grad_(True), described)
+        if same_head:
+            self.network.head.load_state_dict(network.head.state_dict())
+        if source.preprocessing != self.preprocessing:
+            say(f"Warning: {path} was trained with {source.preprocessing}, and this run uses {self.preprocessing}.")
+        say(f"Starting from the '{spec['name']}' backbone of {path}, with {'its' if same_head else 'a new'} head.")
+
+    def assemble(self, backbone: backbones.Backbone, described: dict[str, Any]) -> None:
+        """Put a head on the backbone, and set what trains."""
+        options, mode, outputs = self.options, self.options.effective_mode, len(described["names"])
+        geometry = Preprocessing(backbone.spec["size"], options.resize, options.interpolation, options.crop_fraction)
+        fresh = {"backbone": backbone.spec, "preprocessing": dataclasses.asdict(geometry), "mode": mode}
+        self._blueprint = json.loads(json.dumps(fresh | described))
+        self.hparams[self.names_option] = self.names
+        mode = self.fact("mode")
+        backbone.prepare_auxiliary_heads(outputs, trained=mode == "finetune")
+        network = ImageNetwork(backbone, outputs, rectified=mode == "finetune" and self.uses_softmax)
+        if mode == "lora":
+            add_lora(network, options.lora_rank, options.lora_targets)
+        elif mode != "finetune":
+            network.train_only_top(options.refine_share if mode == "auto" else 0)
+        self.network = network.to(self.building_device)
+        self.ema.ends_with_best = self.probes
+
+    @property
+    def uses_softmax(self) -> bool:
+        return False
+
+    def rebuild(self, blueprint: dict[str, Any]) -> None:
+        if self._blueprint is not None and self.fitting and self._shape(self._blueprint) == self._shape(blueprint):
+            self._blueprint = blueprint  # callbacks may already hold this network's parameters
+        else:
+            self.assemble(backbones.rebuild(blueprint["backbone"]), blueprint)
+
+    @staticmethod
+    def _shape(blueprint: dict[str, Any]) -> list[Any]:
+        return [blueprint[key] for key in ("backbone", "names", "mode")]
+
+    @property
+    def probes(self) -> bool:
+        return self.fact("mode") != "finetune"
+
+    def is_probe_epoch(self, epoch: int) -> bool:
+        return self.fact("mode") == "probe" or (self.probes and epoch == 0)
+
+    def training_callbacks(self) -> list[TaskCallback]:
+        return [*super().training_callbacks(), Probe(), EMA(), ValidationTiming(), BatchNormWarmup()]
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self._blueprint is None:
+            self.adapt_to({})
+
+    def epoch_label(self) -> str:
+        return super().epoch_label() + (" (probe)" if self.is_probe_epoch(self.current_epoch) else "")
+
+    @property
+    def planned_epochs(self) -> float:
+        """The Trainer's max_epochs, or else a length that suits the mode and the device and reaches max_steps."""
+        trainer = self.trainer
+        if not (self.open_ended and trainer.max_epochs in (1000, -1)):
+            return trainer.max_epochs if trainer.max_epochs not in (None, -1) else math.inf
+        usual = self.probes + _DEFAULT_EPOCHS
+        if self.fact("mode") == "auto" and trainer.strategy.root_device.type == "cpu":
+            usual = 1 if self._probe_leaves_little_to_learn else 1 + _REFINING_EPOCHS_ON_CPU
+        steps = -(-trainer.num_training_batches // trainer.accumulate_grad_batches)
+        return max(usual, math.ceil(trainer.max_steps / steps)) if math.isfinite(steps) else usual
+
+    @property
+    def _probe_leaves_little_to_learn(self) -> bool:
+        return False
+
+    def reason_to_stop(self, epochs_done: int) -> str | None:
+        if epochs_done == 0 or epochs_done == self.trainer.max_epochs:
+            return None
+        if self.fact("mode") == "probe":
+            return "the probe is solved"
+        if self.fact("mode") == "auto" and self.best and self.best["scores"][self.monitor] == self.perfect_score:
+            return f"{self.monitor} cannot get any better"
+        if epochs_done >= self.planned_epochs == 1:
+            return "the probe fits the training photos, so refining would gain little; --trainer.max_epochs 3 tries it"
+        if epochs_done >= self.planned_epochs:
+            return f"{epochs_done} epochs is the default for this mode and device; --trainer.max_epochs sets another"
+        return super().reason_to_stop(epochs_done)
+
+    def configure_optimizers(self) -> Any:
+        options = self.options
+        self._batch_normalised = any(isinstance(layer, nn.BatchNorm2d) for layer in self.modules())
+        rate = options.peak_rate(self._batch_normalised)
+        optimizer = make_optimizer(options.optimizer, self.parameters(), rate, options.momentum, options.weight_decay)
+        return RateSchedule(optimizer, self, self._rate).every_step()
+
+    def _rate(self, epoch: int, batch_idx: int) -> float:
+        if self.is_probe_epoch(epoch):
+            return 0.0
+        options, epochs = self.options, max(self.planned_epochs - self.probes, 1)
+        factor = rate_factor(
+            options.schedule, epoch - self.probes, batch_idx, self.trainer.num_training_batches, epochs
+        )
+        return options.peak_rate(self._batch_normalised) * factor
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: torch.optim.Optimizer,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        if self.probing:
+            return
+        if gradient_clip_val is None and self.probes:
+            gradient_clip_val = _REFINING_GRADIENT_NORM
+        self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    def on_train_start(self) -> None:
+        # A probed head fits the features as they are, and batch statistics or dropout would shift them.
+        self.train().network.backbone.train(not self.probes)
+        unread = self.global_step == 0 or any(self.fact(key) is None for key in self.fitted_facts)
+        if unread and not self._labels_known:
+            targets = loaders.training_targets(self.trainer, self.preprocessing.size, self._checked)
+            self.adapt_to({"labels": self._labels_of(targets)})
+        if self.probes and self.current_epoch == 0 and in_trial(self.trainer):
+            probe_for_trial(self.trainer, self)
+
+    def unpack(self, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        images, targets, index = unpack(batch)
+        fast = self.device.type in ("cpu", "cuda")
+        return images.contiguous(memory_format=torch.channels_last) if fast else images, targets, index
+
+    def labelled(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return a batch's images, its targets as `_loss` takes them, and each sample's place in its split."""
+        images, targets, index = self.unpack(batch)
+        return images, self._encode(self._checked(loaders.required(targets))), index
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        if self.probing:
+            return self._sit_out()
+        images, encoded, _ = self.labelled(batch)
+        images, mixed = self._mix(images, encoded)
+        try:
+            outputs, auxiliary = self.network.with_auxiliary(images)
+        except ValueError as error:
+            if len(images) > 1:
+                raise
+            raise UserError("This backbone's batch norm cannot train on one image. Raise --data.batch_size.") from error
+        loss = self._loss(outputs, mixed)
+        self.track({"loss": loss} | self._batch_metrics(outputs.detach(), encoded), len(images))
+        return sum((weight * self._loss(extra.float(), mixed) for weight, extra in auxiliary), loss)
+
+    def pipeline_step(self, batch: Batch, train_on: Callable[..., dict[str, Tensor]]) -> Tensor:
+        """What `PipelineStrategy` calls in the place of `training_step`."""
+        if self.probing:
+            return self._sit_out()
+        images, encoded, _ = self.labelled(batch)
+        images, mixed = self._mix(images, encoded)
+        metrics = train_on([images], [mixed, encoded], self.step_metrics)
+        self.track(metrics, len(images) * counts_samples(self.trainer))
+        return metrics["loss"].clone().requires_grad_()
+
+    def _sit_out(self) -> Tensor:
+        self.track({}, 0)
+        return self.network.head.bias.sum() * 0  # DDP and the gradient scaler need a backward pass
+
+    def step_metrics(self, outputs: Tensor, mixed: Tensor, encoded: Tensor) -> dict[str, Tensor]:
+        return {"loss": self._loss(outputs, mixed)} | self._batch_metrics(outputs.detach(), encoded)
+
+    def on_validation_start(self) -> None:
+        self.fact("names")  # says so if there is no network yet
+        self._outputs.clear()
+
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        images, targets, index = self.unpack(batch)
+        # A run's metrics are to be those that `predict` and the exports give, whatever precision trains it.
+        with torch.autocast(self.device.type, enabled=False) if self.fitting else contextlib.nullcontext():
+            outputs, targets = self.network(images), self._checked(loaders.required(targets))
+        if counts_samples(self.trainer):
+            self._outputs[dataloader_idx].add(outputs, targets, index)
+
+    def on_validation_epoch_end(self) -> None:
+        for place in range(len(evaluation_batches(self.trainer))):
+            collector = self._outputs.pop(place, Collector())
+            if self.scoring and collector.in_use():
+                self._record_split(*collector.gathered(), place)
+            collector.clear()
+
+    def _record_split(self, outputs: Tensor, targets: Tensor, index: Tensor, dataloader_idx: int) -> None:
+        if not outputs.isfinite().all():
+            raise diverged(f"The network's outputs are not finite after step {self.global_step}")
+        stage = "test" if self.trainer.testing else "val"
+        metrics, details, review = self._evaluate(outputs, self._checked(targets), stage)
+        self.record(metrics, details, review | {"index": index}, dataloader_idx)
+
+    on_test_start, test_step, on_test_epoch_end = on_validation_start, validation_step, on_validation_epoch_end
+
+    def predict_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
+        """Return probabilities [B, classes], or predictions [B, targets] in the user's units."""
+        self.fact("names")  # says so if there is no network yet
+        return self.answers(self.network(self.unpack(batch)[0]))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        checkpoint[ENTRY]["features"] = self.features.state()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        checkpoint["state_dict"] = for_module(self, self._current_names(checkpoint["state_dict"]))
+        self.ema.rename(self._current_names)
+        self.features.clear()
+        if self.fitting and self.trainer.is_global_zero and (features := own_entry(checkpoint).get("features")):
+            self.features.add(*features)
+
+    def _current_names(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        inner = {key.removeprefix(_BACKBONE): value for key, value in weights.items() if key.startswith(_BACKBONE)}
+        outer = {key: value for key, value in weights.items() if not key.startswith(_BACKBONE)}
+        return outer | {_BACKBONE + key: value for key, value in self.network.backbone.current_names(inner).items()}
+
+    def parts_to_shard(self) -> list[nn.Module]:
+        return blocks_of(self.network)
+
+    def layered(self, micro_batch_size: int, length: int | None = None) -> "LayeredModel":
+        """Return the network as a chain of layers, with a microbatch of noise, for `schedule_model.profile`."""
+        from lit_tasks.vision.layered import layered
+
+        if length is not None:
+            raise UserError("--sequence_length does not apply to images. Their side is --model.image_size.")
+        if self._blueprint is None:
+            options = self.options
+            if options.init_from is None:
+                backbone = backbones.create(options.backbone, False, None, options.image_size)  # any weights will do
+            else:
+                backbone = self._source(options.init_from).network.merged().backbone.requires_grad_(True)
+            names = self.hparams.get(self.names_option) or [str(number) for number in range(_OUTPUTS_WITHOUT_DATA)]
+            self.assemble(backbone, {"names": names, "multi_label": False})
+        return layered(self.network, not self.probes, self.names_option == "classes", micro_batch_size)
+
+    def check_pipeline(self) -> None:
+        if not self.probes and getattr(self.network.backbone.model, "aux_logits", False):
+            raise UserError(
+                "A pipeline is one chain of layers, so it cannot train this backbone's auxiliary heads. "
+                "Use --model.mode auto or lora from pretrained weights, or another backbone."
+            )
+
+    def export(self, format: str, output: Path, checkpoint: Path | None = None, opset: int | None = None) -> list[Path]:
+        check_choice("format", format, self.export_formats)
+        return exports.write(self, format, output_path(output), checkpoint, opset)
