@@ -21,6 +21,7 @@ from lit_tasks.errors import UserError
 _LIMITS = {
     "bytes unpacked": 512 * 2**20,
     "XML tags": 50_000_000,
+    "values": 10_000_000,
     "cells": 10_000_000,
     "shared strings": 10_000_000,
     "styles": 1_000_000,
@@ -166,6 +167,7 @@ class Workbook:
         self._spend("bytes unpacked", self._archive.getinfo(part).file_size)
         for chunk in self._chunks(part):
             self._spend("XML tags", chunk.count(b"<"))
+            self._spend("values", chunk.count(b"</v>") + chunk.count(b"</is>"))
         for count, chunk in enumerate(self._chunks(part)):
             parser.Parse(chunk)
             if len(opened) > _DEEPEST or count * _CHUNK - parser.CurrentByteIndex > _LONGEST_TOKEN:

@@ -148,6 +148,7 @@ def test_the_first_sheet_that_names_images_is_read_unless_another_is_chosen(read
 EXCESSIVE = {
     "bytes unpacked": lambda: {STRINGS: [f"<si><t>{'x' * 10**5}</t></si>"], SHEET: [ROWS.replace(">0<", ">3<") * 6000]},
     "50,000,000 XML tags": lambda: {SHEET: megabytes(200, "<c/>")},
+    "10,000,000 values": lambda: {SHEET: megabytes(160, f"<row>{'<c><v>7</v></c>' * 10}</row>")},
     "10,000,000 cells": lambda: {SHEET: repeat('<row><c r="XFD1"><v>7</v></c></row>', 20_000)},
     "1,000,000 styles": lambda: {STYLES: megabytes(100, "<xf/>")},
     "10,000 sheets": lambda: more_sheets(10_000),
