@@ -15,6 +15,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from lit_tasks.console import progress, say
 from lit_tasks.errors import UnreadableFile, UserError
 from lit_tasks.files import cache_folder, write_bytes
@@ -59,6 +61,32 @@ def short_hash(data: bytes) -> str:
 def hash_number(digest: str) -> int:
     """Shorten a hash to what `Task.trained_on` holds."""
     return int(digest[:15], 16)
+
+
+def ensure_generated(root: Path, files: Sequence[Path], make: Callable[[], object]) -> None:
+    """Have `make` write these files under `root` in the cache, unless they are as it last left them."""
+    record, lock = root.with_suffix(".sha256"), root.with_suffix(".lock")
+
+    def checksum() -> bytes:
+        return short_hash(" ".join(short_hash(_read_cached(file)) for file in files).encode()).encode()
+
+    if _read_cached(record) == checksum():
+        return
+    _make_way(lock)
+    try:
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError, NotImplementedError):  # some file systems have no locks
+                held.enter_context(FileLock(lock))
+            if _read_cached(record) != checksum():  # another process may have been at it
+                for file in files:
+                    _make_way(file)
+                    file.unlink(missing_ok=True)
+                make()
+                write_cached(record, checksum())
+    except OSError as error:
+        raise UserError(
+            f"Could not write in {root}: {error.strerror}. LIT_TASKS_CACHE names another folder."
+        ) from error
 
 
 def write_cached(path: Path, data: bytes) -> None:

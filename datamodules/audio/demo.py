@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from datamodules.checking import ensure_generated
 from lit_tasks.files import cache_folder
 from lit_tasks.media.wav import write_wav
 
@@ -17,10 +18,14 @@ _VOWELS = np.array([(730, 1090), (530, 1840), (270, 2290), (570, 840), (300, 870
 def vowels_folder() -> Path:
     """Return a folder of sung vowels, two seconds each."""
     root = cache_folder() / "demo-1" / "vowels"
-    for number in range(_FILES):
-        if not (path := root / f"{number:02}.wav").is_file():
+    files = [root / f"{number:02}.wav" for number in range(_FILES)]
+
+    def make() -> None:
+        for number, path in enumerate(files):
             random = np.random.default_rng(number)
             write_wav(path, [_syllable(random) for _ in range(_SYLLABLES)], _RATE)
+
+    ensure_generated(root, files, make)
     return root
 
 

@@ -1,11 +1,13 @@
 """Sample data for voice-demo: sung vowels and an untrained encoder, put through the real `prepare`."""
 
+import shutil
 from pathlib import Path
 
 import numpy as np
 import safetensors.torch
 import torch
 
+from datamodules.checking import ensure_generated
 from datamodules.voice.layout import Layout
 from datamodules.voice.prepare import prepare_voice
 from lit_tasks.files import cache_folder, write_bytes, write_text
@@ -13,19 +15,30 @@ from lit_tasks.media.wav import write_wav
 from lit_tasks.voice.versions import SIZES
 
 _RATE = 24_000
+_CLIPS = 20
 # Each word's first two formants, in Hz.
 _VOWELS = {"ah": (730, 1090), "ee": (270, 2290), "oh": (570, 840), "ooh": (300, 870), "eh": (530, 1840)}
 
 
 def demo_experiment() -> Path:
     home = cache_folder() / "voice-demo-1"
-    if not Layout(home / "demo").table.is_file():
+    layout, clips, encoder = Layout(home / "demo"), home / "clips", home / "encoder"
+    files = [layout.table, layout.dropped, layout.record, clips / "clips.list"]
+    files += [encoder / "model.safetensors", encoder / "config.json"]
+    for name in (f"{number:02}.wav" for number in range(_CLIPS)):
+        files += [clips / name, layout.audio / name, layout.speech_of(name), layout.stamp_of(name)]
+
+    def make() -> None:
+        for folder in (layout.audio, layout.speech):  # or `prepare` takes the experiment for another program's
+            shutil.rmtree(folder, ignore_errors=True)
         with torch.random.fork_rng([]):  # loading the encoder draws numbers, which the first run alone would lack
-            prepare_voice(write_clips(home / "clips"), home / "demo", write_encoder(home / "encoder"), device="cpu")
-    return home / "demo"
+            prepare_voice(write_clips(clips), layout.root, write_encoder(encoder), device="cpu")
+
+    ensure_generated(home, files, make)
+    return layout.root
 
 
-def write_clips(folder: Path, count: int = 20) -> Path:
+def write_clips(folder: Path, count: int = _CLIPS) -> Path:
     random, lines = np.random.default_rng(0), []
     for number in range(count):
         words = random.choice(list(_VOWELS), random.integers(3, 7))
