@@ -221,15 +221,24 @@ class DataModule(SavedOptions, lightning.LightningDataModule, ABC):
         if trainer is not None and self._position.batch == 0:
             # A checkpoint that was imported has an epoch, but no position.
             self._position.epoch = max(self._position.epoch, trainer.current_epoch)
-        batches = OwnShare(functools.partial(self._deal, len(dataset)), self._rank_of_ranks, self._begin_epoch)
+        deal = functools.partial(self._deal, len(dataset), self.batch_size)
+        batches = OwnShare(deal, self._rank_of_ranks, self._begin_epoch)
         if trainer is not None and self._earlier_batch is not None:
             self._carry_position(trainer, self._earlier_batch, len(batches))
             self._earlier_batch = None
         return TrainingLoader(dataset, batch_sampler=batches, **self._loader_options())
 
-    def _deal(self, count: int, rank: int, ranks: int) -> RemainingBatches:
+    def _deal(self, count: int, size: int, rank: int, ranks: int) -> RemainingBatches:
         position = FirstEpoch(self._position) if getattr(self.trainer, "overfit_batches", 0) else self._position
-        return RemainingBatches(functools.partial(self.plan_epoch, count, rank, ranks), position, self._seed)
+        return RemainingBatches(functools.partial(self._plan_at, size, count, rank, ranks), position, self._seed)
+
+    def _plan_at(self, size: int, *arguments: Any) -> list[list[int]]:
+        """A loader keeps the batch size that it was made with, though a `Tuner` has since set another."""
+        current, self.batch_size = self.batch_size, size
+        try:
+            return self.plan_epoch(*arguments)
+        finally:
+            self.batch_size = current
 
     def _begin_epoch(self, epoch: int) -> None:
         """Counting alone would miss an epoch that a hook cut short, and a loader that is used without this module."""
