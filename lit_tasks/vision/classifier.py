@@ -78,6 +78,11 @@ class ImageClassifier(ImageTask):
 
     @property
     def monitor(self) -> str:
+        if self.blueprint is None:
+            raise UserError(
+                "The data decides a classifier's monitor, so name it yourself: 'val/accuracy', "
+                "'val/balanced_accuracy' with `balance_classes`, or 'val/f1' for several labels a photo."
+            )
         if self.multi_label:
             return "val/f1"  # accuracy over cells is high for a model that never says anything
         return "val/balanced_accuracy" if self.hparams["balance_classes"] else "val/accuracy"
