@@ -28,6 +28,7 @@ from schedule_model.outputs import (
     is_export,
     is_run_folder,
     sample_of,
+    spare_inputs,
 )
 from schedule_model.text import read_limited, read_text, unix_lines
 
@@ -49,6 +50,7 @@ __all__ = [
     "read_text",
     "remove_unfinished",
     "sample_of",
+    "spare_inputs",
     "unix_lines",
 ]
 

@@ -23,19 +23,19 @@ _LIGHTNINGS = (
     r"(accelerators|callbacks|loggers|profilers|strategies|plugins(\.(environments|io|precision))?)"
 )
 _HARMLESS = re.compile(rf"({'|'.join(OUR_PACKAGES)}|{_LIGHTNINGS})\.[A-Z]\w+")
-# Where the parser takes a string for a class, or for a file of further settings.
-_TAKE_CLASSES = {"config", "model", "data", "trainer", "checkpoints", "lora"}
-_TRAINER_CLASSES = {"accelerator", "callbacks", "logger", "plugins", "profiler", "strategy"}
+# Here, and in the place of a whole section, the parser takes a string for a class or a file of further settings.
+_TAKE_CLASSES = {"accelerator", "callbacks", "config", "logger", "plugins", "profiler", "strategy"}
 
 
 def is_harmless(name: object) -> bool:
     return bool(_HARMLESS.fullmatch(str(name)))
 
 
-def code_named(settings: Any, anywhere: bool = False) -> Iterator[str]:
+def code_named(settings: Any, anywhere: bool = False, sections: bool = True) -> Iterator[str]:
     """Yield all that a config could make the parser import or call, apart from our classes and Lightning's.
 
     `anywhere` says that any string in it could be taken for code, as in the options of a class that is not ours.
+    `sections` says that this is the config's top level.
     """
     if isinstance(settings, dict):
         name = settings.get("class_path")
@@ -43,13 +43,11 @@ def code_named(settings: Any, anywhere: bool = False) -> Iterator[str]:
             yield str(name)
         anywhere = anywhere if name is None else str(name).partition(".")[0] not in OUR_PACKAGES
         for key, value in settings.items():
-            takes_class = key in _TRAINER_CLASSES or (
-                name is None and key in _TAKE_CLASSES and not isinstance(value, dict)
-            )
-            yield from code_named(value, anywhere or takes_class) if key != "class_path" else ()
+            takes_class = key in _TAKE_CLASSES or (sections and not isinstance(value, dict))
+            yield from code_named(value, anywhere or takes_class, sections=False) if key != "class_path" else ()
     elif isinstance(settings, list):
         for item in settings:
-            yield from code_named(item, anywhere)
+            yield from code_named(item, anywhere, sections)
     elif isinstance(settings, str) and anywhere and not is_harmless(settings):
         is_importable = re.fullmatch(r"\w+(\.\w+)+", settings) and _places(settings)
         if is_importable or (settings.lower().endswith((".yaml", ".yml", ".json")) or _names_class(settings)):

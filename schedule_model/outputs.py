@@ -50,6 +50,12 @@ def check_outputs(
             remove_unfinished(folder, own)
 
 
+def spare_inputs(output: Path, inputs: Iterable[Any]) -> None:
+    """For a user's own writer, whose files we can neither list nor recognise."""
+    if not output.is_dir():
+        check_outputs(output, [output], inputs, lambda _: True)
+
+
 def check_replaceable(
     targets: Iterable[Path], inputs: Iterable[Any], is_ours: Recogniser, option: str, named: Path | None = None
 ) -> None:

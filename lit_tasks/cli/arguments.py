@@ -225,7 +225,7 @@ def _parse(text: str, name: str, is_json: bool) -> dict[str, Any]:
     except (yaml.YAMLError, ValueError, KeyError, OverflowError) as error:  # a value may not suit its type
         raise UserError(f"{name} is not valid {'JSON' if is_json else 'YAML'}: {str(error)[:200]}") from error
     if not isinstance(settings, dict) or not settings:
-        raise UserError(f"{name} holds no settings. `lightning recipes classify` prints a config to start from.")
+        raise UserError(f"{name} holds no settings. `lightning recipes NAME` prints a config to start from.")
     return settings
 
 

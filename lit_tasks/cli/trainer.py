@@ -35,11 +35,11 @@ from lit_tasks.cli.errors import plain_endings, quiet_lightning, reword
 from lit_tasks.cli.own_module import PredictionWriter
 from lit_tasks.cli.progress import ProgressBar, StartOfRun, TimeLimit
 from lit_tasks.cli.saved import arguments_for, open_checkpoint
-from lit_tasks.cli.verbs import TRUST_HELP
+from lit_tasks.cli.verbs import TRUST_HELP, describe
 from lit_tasks.console import say
 from lit_tasks.device import cuda_precision
 from lit_tasks.errors import UserError, check_range
-from lit_tasks.files import LOGS, check_outputs, write_text
+from lit_tasks.files import LOGS, check_outputs, spare_inputs, write_text
 from lit_tasks.options import is_ours, is_plain
 from lit_tasks.strategies.fsdp import FSDP2Strategy
 from lit_tasks.task import Task
@@ -71,7 +71,7 @@ class TaskCLI(LightningCLI):
                     "prog": f"lightning {self._verb}",
                     "exit_on_error": False,
                     "allow_abbrev": False,
-                    "description": _describe(self._verb),
+                    "description": describe(self._verb),
                 },
             )
             self._cleanup = self._cleanup.pop_all()
@@ -84,7 +84,7 @@ class TaskCLI(LightningCLI):
             parser.add_class_arguments(kind, name)
         if self._verb == "predict":
             parser.add_argument("--input", type=str | None, help="A file, a folder, or a table of files.")
-            parser.add_argument("--output", type=str | None, help="A CSV file for images, or a folder for audio.")
+            parser.add_argument("--output", type=str | None, help="A CSV file, or a folder if each result is a file.")
         elif self._verb != "fit":
             parser.add_argument("--output", type=str | None, help="Also write the metrics to this JSON file.")
 
@@ -197,14 +197,19 @@ class TaskCLI(LightningCLI):
             writer = None if is_ours(writer) else writer  # ours name each result by its file
             if self.config.input is not None:
                 say("Warning: --input is not read, since the data has no `predict_on`. `predict_dataloader` decides.")
+        if self.config.output and not is_ours(writer):
+            spare_inputs(output_path(self.config.output), [self.config.input, *self._inputs()])
         return (writer or PredictionWriter)(*filter(None, [self.config.output]))
+
+    def _inputs(self) -> list[Any]:
+        owners = filter(None, (self.model, self.datamodule))
+        named = [owner.hparams.get(name) for owner in owners for name in getattr(owner, "source_options", ())]
+        return [self._checkpoint, *named]
 
     def _check_output(self, first_name: bytes) -> Path:
         """Only the metrics of an earlier call are replaced: they are known by their layout and their first name."""
-        owners = filter(None, (self.model, self.datamodule))
-        inputs = [owner.hparams.get(name) for owner in owners for name in getattr(owner, "source_options", ())]
         earlier = re.compile(rb'\{\n(?=  "%b")(  ".*": [-+.\w]+,?\n)+\}\n' % first_name)
-        check_outputs(path := output_path(self.config.output), [path], [self._checkpoint, *inputs], earlier.fullmatch)
+        check_outputs(path := output_path(self.config.output), [path], self._inputs(), earlier.fullmatch)
         return path
 
     def _config_text(self) -> str:
@@ -261,13 +266,6 @@ class TaskCLI(LightningCLI):
 
 def _uses_cuda(accelerator: Any) -> bool:
     return accelerator in ("auto", "gpu", "cuda") and CUDAAccelerator.is_available()
-
-
-def _describe(verb: str) -> str:
-    return (
-        f"{verb.capitalize()}. --config takes a recipe's name or a file, and may be repeated. For the model's and the "
-        "data's options, try --model.help lit_tasks.ImageClassifier or --data.help datamodules.ImageFolderDataModule."
-    )
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -7,10 +7,18 @@ from typing import Any
 
 from lit_tasks import recipes
 from lit_tasks.errors import UserError
-from lit_tasks.files import as_path, check_outputs
+from lit_tasks.files import as_path, check_outputs, spare_inputs
 
 TRUST_HELP = "import the classes that the checkpoint or its run names, though no `fit` of yours has used them"
 _FORMATS = "{onnx,safetensors,state-dict,jetson,academicodec,gpt-sovits,merged}"
+
+
+def describe(verb: str) -> str:
+    """Open the help of a verb that runs a Trainer."""
+    return (
+        f"{verb.capitalize()}. --config takes a recipe's name or a file, and may be repeated. For the model's and the "
+        "data's options, try --model.help lit_tasks.ImageClassifier or --data.help datamodules.ImageFolderDataModule."
+    )
 
 
 def _checkpoint_parser(verb: str, description: str) -> argparse.ArgumentParser:
@@ -51,6 +59,7 @@ def export(verb: str, options: list[str]) -> None:
             for each in further:
                 own.add_argument(f"--{each.name}", type=Any if each.annotation is each.empty else each.annotation)
             extras |= _given(own.parse_args(rest), *(each.name for each in further))
+        spare_inputs(args.output, [args.ckpt_path])
         print(*write(args.format, args.output, args.ckpt_path, **extras), sep="\n")
 
 
