@@ -6,8 +6,8 @@ from torch import nn
 
 import lit_tasks
 from callbacks import RunCheckpoints, RunReport
-from datamodules.base import DataModule
-from lit_tasks.task import Task
+from datamodules import DataModule
+from lit_tasks import Task
 from tests.helpers import differing, metrics, trainer
 
 
@@ -35,7 +35,6 @@ class Buckets(DataModule):
 
 class Adversaries(Task):
     default_datamodule = "tests.runtime.test_frame.Buckets"
-    export_formats = ()
 
     def __init__(self, width: int = 4):
         super().__init__()
@@ -49,9 +48,6 @@ class Adversaries(Task):
     def rebuild(self, blueprint):
         torch.manual_seed(0)
         self.maker, self.critic = nn.Linear(4, blueprint["width"]), nn.Linear(blueprint["width"], 1)
-
-    def export(self, format, output, checkpoint=None, opset=None):
-        return []
 
     def configure_optimizers(self):
         return [torch.optim.Adam(part.parameters(), 0.1) for part in (self.maker, self.critic)]

@@ -105,6 +105,16 @@ def test_a_hugging_face_folder_trains_and_reopens_without_the_folder(kind, colou
     assert torch.equal(lit_tasks.load("checkpoints/best.ckpt")(images), task(images))
 
 
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_a_checkpoint_cannot_name_a_kernel_on_the_hub(colours, key):
+    hub_folder("vit")
+    task = fitted(lit_tasks.ImageClassifier("vit"), ImageFolderDataModule(colours), callbacks=[RunCheckpoints()])
+    content, images = checkpoint("."), torch.rand(2, 3, 32, 32)
+    content["lit_tasks"]["blueprint"]["backbone"]["config"][key] = "example-owner/example-kernel"
+    torch.save(content, "edited.ckpt")
+    assert torch.equal(lit_tasks.load("edited.ckpt")(images), task(images))
+
+
 def test_a_checkpoint_survives_transformers_renaming_its_layers(colours):
     hub_folder("vit")
     task = fitted(

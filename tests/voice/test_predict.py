@@ -10,7 +10,7 @@ from lit_tasks import UserError
 from lit_tasks.voice.networks.vocoders import BigVGAN, HiFiGAN
 from lit_tasks.voice.versions import VERSIONS
 from lit_tasks.voice.vocoding import Renderer
-from tests.helpers import AUDIO, AUDIO_SECONDS, BAD_AUDIO, write
+from tests.helpers import AUDIO, AUDIO_SECONDS, BAD_AUDIO, checkpoint, write
 
 
 @pytest.fixture
@@ -28,6 +28,14 @@ def save_vocoder(path, kind=HiFiGAN):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     torch.save(kind(64).state_dict(), path)
     return path
+
+
+def test_a_checkpoint_cannot_choose_an_encoder_to_download(run, tuned):
+    content = checkpoint(tuned)
+    content["lit_tasks"]["encoder"]["name"] = "example-owner/example-encoder"
+    torch.save(content, "edited.ckpt")
+    said = run("predict", "--ckpt_path=edited.ckpt", "--input", AUDIO / "plain_16k.wav", "--output=out", status=1).err
+    assert "downloads nothing" in said
 
 
 def test_a_folder_of_awkward_audio_is_mirrored(predict):
