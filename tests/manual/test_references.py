@@ -15,6 +15,7 @@ from tests.manual import pages
 each_page = pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
 # Flags of the programs that we exchange files with, or that start ours.
 FOREIGN = {"--input_blob", "--output_blob", "--pipeline-model-parallel-layout", "--no-python", "--logdir", "--signal"}
+FOREIGN |= {"--lr_scheduler"}  # a stock LightningCLI's
 
 
 def broken_links(text, place):
