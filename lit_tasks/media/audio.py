@@ -1,6 +1,7 @@
 """Decode any ordinary recording to mono float32, whole, in blocks or in part."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -14,6 +15,7 @@ import soundfile
 import soxr
 
 from lit_tasks.errors import UnreadableFile, first_line
+from lit_tasks.media import seek_tables
 
 EXTENSIONS = frozenset(
     ".wav .wave .w64 .rf64 .flac .mp3 .mp2 .ogg .oga .opus .m4a .m4b .mp4 .aac .aif .aiff .aifc .caf .au .sph "  # noqa: SIM905
@@ -31,6 +33,9 @@ _CONTAINERS = "mp3,mov,aac,ogg,matroska,asf,wav,w64,flac,amr,aiff,caf,au,wv"
 # Decoded before a segment and dropped: lossy frames depend on earlier ones, and the resampler has edges.
 _LEAD_SECONDS = 0.25
 _RESAMPLER_MARGIN = 256
+_SECONDS_WITHOUT_A_TABLE, _SECONDS_BETWEEN_MARKS = 20, 0.4
+# FFmpeg's names of containers.
+_NO_TIMESTAMPS, _ROUGH_TIMESTAMPS = ("mp3", "aac", "amr"), ("asf", "matroska")
 
 Blocks = Iterator[np.ndarray]
 
@@ -64,10 +69,12 @@ class Recording:
         rate: The file's own sample rate.
         frames_read: How many samples `blocks` has given so far.
         cut_short: Whether the header promises more samples than the file holds.
+        marks: The rows of a seek table, as far as FFmpeg has read from the start.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, self.frames_read, self.cut_short = path, 0, False
+        self.marks: list[tuple[int, int]] = []
         self._open = contextlib.ExitStack()
         self._file: Any = None
         self._container: Any = None
@@ -109,8 +116,10 @@ class Recording:
         import av
 
         try:
-            options = {"format_whitelist": _CONTAINERS}
-            self._container = self._open.enter_context(av.open(handle, "r", options=options, metadata_errors="ignore"))
+            # Later releases of PyAV forgive a tag that is not UTF-8 by themselves, and refuse this argument.
+            tags: Any = {"metadata_errors": "ignore"} if int(av.__version__.partition(".")[0]) < 19 else {}
+            opened = av.open(handle, "r", options={"format_whitelist": _CONTAINERS}, **tags)
+            self._container = self._open.enter_context(opened)
         except (av.FFmpegError, OSError) as error:
             raise self._fault("is damaged, or is not audio in a known format") from error
         if not self._container.streams.audio or self._container.streams.audio[0].codec_context is None:
@@ -119,7 +128,7 @@ class Recording:
 
     def blocks(self, start: int = 0, size: int = _BLOCK) -> Blocks:
         """Yield the samples from `start` on, with the channels averaged. Call it once."""
-        for block in self._from_ffmpeg(start) if self._file is None else self._from_libsndfile(start, size):
+        for block in self._from_ffmpeg(start, size) if self._file is None else self._from_libsndfile(start, size):
             if not (peak := np.abs(block).max()) <= MAX_PEAK:
                 raise self._fault(
                     f"has samples as large as {peak:.3g}, where full scale is 1"
@@ -153,29 +162,62 @@ class Recording:
         except soundfile.SoundFileError as error:
             raise self._damaged(error) from error
 
-    def _from_ffmpeg(self, start: int) -> Blocks:
+    def _from_ffmpeg(self, start: int, size: int) -> Blocks:
         import av
 
-        stream = self._container.streams.audio[0]
-        origin, lead = stream.start_time or 0, start / self.rate - _LEAD_SECONDS
-        to_floats = av.AudioResampler("fltp", rate=self.rate)
-        position: int | None = 0
+        # A frame lasts some 25 ms, and whoever takes a block pays as much for that as for a second.
+        queue, to_floats = av.AudioFifo(), av.AudioResampler("fltp", rate=self.rate)
+        unwanted = 0
+
+        def queued() -> Blocks:
+            for converted in to_floats.resample(queue.read()) if queue.samples > unwanted else ():
+                yield converted.to_ndarray()[:, unwanted:].mean(0)
+
         try:
-            if lead > 0:
-                self._container.seek(origin + int(lead / stream.time_base), stream=stream)
-                position = None
-            for frame in self._frames(stream, tolerated=8 if position is None else 0):
-                if position is None:
-                    position = round(((frame.pts or 0) - origin) * stream.time_base * self.rate)
-                for converted in to_floats.resample(frame):
-                    block = converted.to_ndarray().mean(0)
-                    wanted, position = block[max(start - position, 0) :], position + len(block)
-                    if len(wanted):
-                        yield wanted
+            for position, frame in self._frames(start):
+                if position + frame.samples > start and frame.samples:
+                    unwanted = unwanted if queue.samples else max(start - position, 0)
+                    frame.pts = None
+                    queue.write(frame)
+                if queue.samples >= unwanted + size:
+                    yield from queued()
+            yield from queued()
         except (av.FFmpegError, OSError, ValueError) as error:  # the last, if the format changes midway
+            self.frames_read += queue.samples
             raise self._damaged(error) from error
 
-    def _frames(self, stream: Any, tolerated: int) -> Iterator[Any]:
+    def _frames(self, start: int) -> Iterator[tuple[int, Any]]:
+        """Yield each frame from a little before `start` on, with the number of its first sample."""
+        stream, name = self._container.streams.audio[0], self._container.format.name
+        origin, lead, by_bytes = stream.start_time or 0, start / self.rate - _LEAD_SECONDS, name in _NO_TIMESTAMPS
+        table = _seek_table(self.path, seek_tables.stamp(self.path)) if lead > _SECONDS_WITHOUT_A_TABLE else None
+        position: int | None = 0
+        awaited = latest = None
+        if table is not None and (row := int(table[:, 1].searchsorted(start, "right")) - 1) > 0:
+            self._container.seek(int(table[row - 1, 0]), stream=stream, unsupported_byte_offset=by_bytes)
+            awaited, position = table[row].tolist()
+        elif lead > 0 and not name.startswith(_ROUGH_TIMESTAMPS):
+            self._container.seek(origin + int(lead / stream.time_base), stream=stream)
+            position = None
+        for packet, frames in self._packets(stream, tolerated=0 if position == 0 else 8):
+            key = packet.pos if by_bytes else packet.pts
+            if awaited is not None and (key is None or key < awaited):
+                continue
+            awaited = None
+            if not start and key is not None and (latest is None or key > latest):
+                latest = key
+                self._mark(key, position or 0)
+            for frame in frames:
+                if position is None:
+                    position = round(((frame.pts or 0) - origin) * stream.time_base * self.rate)
+                yield position, frame
+                position += frame.samples
+
+    def _mark(self, key: int, position: int) -> None:
+        if not self.marks or position - self.marks[-1][1] >= _SECONDS_BETWEEN_MARKS * self.rate:
+            self.marks.append((key, position))
+
+    def _packets(self, stream: Any, tolerated: int) -> Iterator[tuple[Any, list[Any]]]:
         """Decode, forgiving the first packets after a seek, and a last one that is a tag or half a frame."""
         import av
 
@@ -184,20 +226,34 @@ class Recording:
             if failure is not None and packet.size:
                 raise failure
             try:
-                yield from packet.decode()
+                yield packet, packet.decode()
             except av.InvalidDataError as error:
                 failure = error if number >= tolerated else None
 
 
+@functools.lru_cache(64)
+def _seek_table(path: Path, stamp: bytes) -> np.ndarray:
+    """The stamp keeps a changed file from being answered for."""
+    table = seek_tables.load(path)
+    return _inspect(path)[1] if table is None else table
+
+
 def inspect_audio(path: Path) -> AudioInfo:
-    """Decode a file to its end, in bounded memory."""
+    """Decode a file to its end, in bounded memory, and keep what makes seeking in it quick."""
+    return _inspect(path)[0]
+
+
+def _inspect(path: Path) -> tuple[AudioInfo, np.ndarray]:
     digest, peak = hashlib.sha256(), 0.0
     with Recording(path) as recording:
         for block in recording.blocks():
             digest.update(block.tobytes())
             peak = max(peak, float(np.abs(block).max()))
-        digest.update(str(recording.rate).encode())
-        return AudioInfo(recording.rate, recording.frames_read, peak, digest.hexdigest()[:24], recording.cut_short)
+    rate, frames, table = recording.rate, recording.frames_read, np.array(recording.marks, np.int64).reshape(-1, 2)
+    if len(table) and frames > _SECONDS_WITHOUT_A_TABLE * rate:
+        seek_tables.save(path, table)
+    digest.update(str(rate).encode())
+    return AudioInfo(rate, frames, peak, digest.hexdigest()[:24], recording.cut_short), table
 
 
 def resampled(blocks: Iterable[np.ndarray], source_rate: int, rate: int) -> Generator[np.ndarray, None, None]:

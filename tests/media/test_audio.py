@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lit_tasks import UserError
-from lit_tasks.media import audio
+from lit_tasks.media import audio, seek_tables
 from lit_tasks.media.files import mirrored
 from lit_tasks.media.wav import check_wav_targets, write_wav
 from tests.helpers import AUDIO, AUDIO_SECONDS, BAD_AUDIO, write
@@ -109,3 +109,71 @@ def test_mirrored_names_never_collide():
     sources = [write("in/e.wav", "")]
     with pytest.raises(UserError, match="is an input"):
         check_wav_targets(Path("in"), mirrored(sources, Path("in"), Path("in"), ".wav"), sources)
+
+
+LONG = [
+    ("a.mp3", "mp3"),
+    ("a.aac", "aac"),
+    ("a.m4a", "aac"),
+    ("a.wma", "wmav2"),
+    ("a.webm", "libopus"),
+    ("a.wv", "wavpack"),
+]
+
+
+def long_recording(name, codec, seconds=26, rate=48000, title="A"):
+    time = np.arange(seconds * rate) / rate
+    with av.open(name, "w") as container:
+        container.metadata["title"] = title
+        stream = container.add_stream(codec, rate, layout="mono", bit_rate=96000)
+        frame = av.AudioFrame.from_ndarray(np.float32([0.3 * np.sin(2000 * time + 90 * time**2)]), "flt", "mono")
+        frame.sample_rate, frame.pts = rate, 0
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return Path(name)
+
+
+@pytest.mark.parametrize(("name", "codec"), LONG)
+def test_a_segment_of_a_long_recording_starts_on_the_sample(name, codec):
+    path = long_recording(name, codec)
+    whole = audio.read_audio(path, 48000)
+    for start in (100, 100_003, 1_000_003, len(whole) - 24_000):
+        # A shift of one sample would make the difference 0.013 or more.
+        assert np.abs(audio.read_segment(path, 48000, start, 24_000) - whole[start:][:24_000]).max() < 0.005, start
+
+
+@pytest.mark.parametrize(("name", "codec"), LONG[:2])
+def test_a_late_segment_reads_nothing_of_the_middle(name, codec):
+    """With the middle blanked after the check, counting frames from the start would land elsewhere."""
+    path = long_recording(name, codec)
+    wanted, table = audio.read_audio(path, 48000)[1_100_000:][:4800], audio._inspect(path)[1]
+    data = path.read_bytes()
+    path.write_bytes(data[:100_000] + bytes(50_000) + data[150_000:])
+    seek_tables.save(path, table)
+    assert np.abs(audio.read_segment(path, 48000, 1_100_000, 4800) - wanted).max() < 0.005
+
+
+def test_a_seek_table_that_is_damaged_or_stale_is_made_again():
+    path = long_recording("a.mp3", "mp3")
+    audio.inspect_audio(path)
+    table, place = seek_tables.load(path), seek_tables._place(path)
+    place.write_bytes(place.read_bytes()[:-16])
+    assert seek_tables.load(path) is None
+    audio.read_segment(path, 48000, 1_100_000, 10)
+    assert np.array_equal(seek_tables.load(path), table)
+    long_recording("a.mp3", "mp3", title="A title that moves every packet" * 200)
+    assert np.allclose(
+        audio.read_segment(path, 48000, 1_100_000, 99), audio.read_audio(path, 48000)[1_100_000:][:99], atol=0.005
+    )
+
+
+def test_a_tag_in_a_legacy_encoding_is_no_fault():
+    path = long_recording("a.wv", "wavpack", 1, title="@@@@")
+    path.write_bytes(path.read_bytes().replace(b"@@@@", "录音".encode("gbk")))
+    assert audio.inspect_audio(path).frames == 48000
+
+
+@pytest.mark.parametrize("name", ["lossy.mp3", "voice_memo.m4a"])
+def test_frames_are_joined_into_blocks(name):
+    with audio.Recording(AUDIO / name) as recording:
+        *sizes, _ = map(len, recording.blocks(size=10_000))
+    assert sizes and all(10_000 <= size < 12_000 for size in sizes)
