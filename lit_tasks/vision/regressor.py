@@ -78,10 +78,8 @@ class ImageRegressor(ImageTask):
         return {"names": names, "log": self.hparams["log_targets"], "centre": None, "scale": None}
 
     def _checked(self, targets: Tensor) -> Tensor:
-        count = len(self.fact("names"))
-        if targets.ndim == count == 1:
-            targets = targets[:, None]  # [N] against [N, 1] would compare every prediction with every target
-        if targets.shape[1:] != (count,):
+        if targets.shape[1:] != (count := len(self.fact("names")),):
+            # [N] against [N, 1] would broadcast, and compare every prediction with every target.
             raise UserError(
                 f"Targets must have the shape [batch, {count}], not {list(targets.shape)}. Give each a column."
             )

@@ -11,6 +11,7 @@ from tests.helpers import classifier, regressor, trainer
 from tests.voice.helpers import voice
 
 LABELS = torch.arange(12) % 3
+COLUMN = LABELS[:, None].float()
 IMAGES = (
     torch.rand(12, 3, 32, 32, generator=torch.Generator().manual_seed(0)) + torch.eye(3)[LABELS, :, None, None]
 ) / 2
@@ -31,11 +32,10 @@ def test_a_classifier_learns_the_labels(mode):
     assert torch.cat(trainer().predict(loaded, loader(IMAGES))).argmax(1).equal(LABELS)
 
 
-@pytest.mark.parametrize("shape", [(-1,), (-1, 1)])
-def test_a_regressor_answers_in_the_targets_units(shape):
-    targets = 5000 + 1000 * LABELS[:, None].float()
+def test_a_regressor_answers_in_the_targets_units():
+    targets = 5000 + 1000 * COLUMN
     task = regressor(targets=["grams"], mode="probe")
-    trainer().fit(task, *[loader(IMAGES, targets.view(shape))] * 2)
+    trainer().fit(task, *[loader(IMAGES, targets)] * 2)
     assert (torch.cat(trainer().predict(task, loader(IMAGES))) - targets).abs().max() < 300
 
 
@@ -46,8 +46,9 @@ def test_a_regressor_answers_in_the_targets_units(shape):
         (lambda: classifier(classes=CLASSES), LABELS, LABELS + 1, "3"),
         (lambda: classifier(classes=CLASSES), LABELS, LABELS - 1, "-1"),
         (lambda: classifier(classes=CLASSES), LABELS, LABELS + 0.5, "class"),
-        (lambda: regressor(targets=["a"]), LABELS.float(), LABELS.float().log(), "finite"),
-        (lambda: regressor(targets=["a"]), LABELS.float(), IMAGES[:, :2, 0, 0], "shape"),
+        (lambda: regressor(targets=["a"]), COLUMN, COLUMN.log(), "finite"),
+        (lambda: regressor(targets=["a"]), COLUMN, COLUMN[:, 0], "Give each a column"),
+        (lambda: regressor(targets=["a"]), COLUMN, IMAGES[:, :2, 0, 0], "shape"),
     ],
 )
 def test_wrong_labels_are_refused_before_a_step(make, good, bad, message, split):
