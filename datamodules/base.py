@@ -76,7 +76,7 @@ class DataModule(SavedOptions, lightning.LightningDataModule, ABC):
         self._earlier_batch: int | None = None
         # Whether the position is a checkpoint's, and so within or past the epoch that the Trainer is about to open.
         self._restored = False
-        self._random_states: dict[torch.device, torch.Tensor] = {}
+        self._restorers: list[Callable[[], None]] = []
         self.predicted: Path | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -302,22 +302,21 @@ class DataModule(SavedOptions, lightning.LightningDataModule, ABC):
         return batch
 
     def _seed_step(self, device: torch.device, seed: int) -> None:
-        if not self._random_states:
-            self._random_states[torch.device("cpu")] = torch.get_rng_state()
-            if device.type != "cpu":
-                self._random_states[device] = torch.get_device_module(device).get_rng_state(device)
+        module = torch.get_device_module(device)
+        if not self._restorers:
+            self._restorers.append(functools.partial(torch.set_rng_state, torch.get_rng_state()))
+            if hasattr(module, "get_rng_state_all"):
+                self._restorers.append(functools.partial(module.set_rng_state_all, module.get_rng_state_all()))
+            elif device.type != "cpu":
+                self._restorers.append(functools.partial(module.set_rng_state, module.get_rng_state()))
         torch.default_generator.manual_seed(seed)
         if device.type != "cpu":
-            torch.get_device_module(device).manual_seed(seed)
+            module.manual_seed(seed)
 
     def teardown(self, stage: str) -> None:
         """Give the process its random numbers back, or the last step's seed would fix all that it draws later."""
-        while self._random_states:
-            device, state = self._random_states.popitem()
-            if device.type == "cpu":
-                torch.set_rng_state(state)
-            else:
-                torch.get_device_module(device).set_rng_state(state, device)
+        while self._restorers:
+            self._restorers.pop()()
 
     def on_exception(self, exception: BaseException) -> None:
         DataModule.teardown(self, "fit")
