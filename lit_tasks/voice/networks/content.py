@@ -87,23 +87,23 @@ class _Attention(nn.Module):
         queries = split_heads(self.conv_q(x).mT, self.heads)
         queries = queries * queries.shape[3] ** -0.5
         keys, values = (split_heads(layer(source).mT, self.heads) for layer in (self.conv_k, self.conv_v))
-        metrics = queries @ keys.mT
+        logits = queries @ keys.mT
         if self.relative:
-            near, inside = _neighbours(metrics)
-            metrics = metrics.scatter_add(3, near, queries @ self.emb_rel_k.mT * inside)
-        weights = metrics.masked_fill(~(mask.mT & source_mask)[:, None], -1e4).softmax(3)
+            near, inside = _neighbours(logits)
+            logits = logits.scatter_add(3, near, queries @ self.emb_rel_k.mT * inside)
+        weights = logits.masked_fill(~(mask.mT & source_mask)[:, None], -1e4).softmax(3)
         mixed = weights @ values
         if self.relative:
             mixed = mixed + (weights.gather(3, near) * inside) @ self.emb_rel_v
         return self.conv_o(join_heads(mixed).mT)
 
 
-def _neighbours(metrics: Tensor) -> tuple[Tensor, Tensor]:
+def _neighbours(logits: Tensor) -> tuple[Tensor, Tensor]:
     """Return the positions within reach of each frame, and which of them exist."""
-    frames, device = metrics.shape[3], metrics.device
+    frames, device = logits.shape[3], logits.device
     offsets = torch.arange(-_RELATIVE_REACH, _RELATIVE_REACH + 1, device=device)
     near = torch.arange(frames, device=device)[:, None] + offsets
-    return near.clamp(0, frames - 1).expand(*metrics.shape[:2], -1, -1), (near >= 0) & (near < frames)
+    return near.clamp(0, frames - 1).expand(*logits.shape[:2], -1, -1), (near >= 0) & (near < frames)
 
 
 class _ChannelNorm(nn.Module):

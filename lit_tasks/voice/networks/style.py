@@ -1,5 +1,6 @@
 """The style encoder: one vector for a clip's voice, from its spectrogram."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -44,7 +45,10 @@ class _SelfAttention(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         queries, keys, values = (split_heads(layer(x), 2) for layer in (self.w_qs, self.w_ks, self.w_vs))
-        rate = Dropout.rate if self.training else 0.0
-        # Scaled by the whole width, not a head's.
-        mixed = F.scaled_dot_product_attention(queries, keys, values, mask[:, None], rate, scale=x.shape[2] ** -0.5)
+        scale = x.shape[2] ** -0.5  # by the whole width, not a head's
+        if self.training:  # written out, since MPS has no attention with dropout for frozen weights
+            logits = (queries * scale**0.5) @ (keys.mT * scale**0.5)
+            mixed = F.dropout(logits.masked_fill(~mask[:, None], -torch.inf).softmax(3), Dropout.rate) @ values
+        else:
+            mixed = F.scaled_dot_product_attention(queries, keys, values, mask[:, None], scale=scale)
         return x + self.dropout(self.fc(join_heads(mixed)))
