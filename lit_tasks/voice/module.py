@@ -21,12 +21,13 @@ from lit_tasks.media.audio import fitted, length_at
 from lit_tasks.media.listening import LISTEN, comparison
 from lit_tasks.task import Task
 from lit_tasks.training.allocator import KeepFreedMemory
-from lit_tasks.training.base import TaskCallback, logs_at
+from lit_tasks.training.base import TaskCallback, logs_at, of_kind
 from lit_tasks.training.schedule import RateSchedule
 from lit_tasks.voice import adapters, exports, files, flow, importing, synthesis
 from lit_tasks.voice.base import DEMO, Base, load_base
 from lit_tasks.voice.batches import Batch, Clip, analyse, collate
 from lit_tasks.voice.encoder import DEFAULT_ENCODER, SpeechEncoder, is_same_encoder
+from lit_tasks.voice.frozen import FrozenInAutocastType
 from lit_tasks.voice.networks.synthesizer import Synthesizer
 from lit_tasks.voice.synthesis import Sampling, Utterance
 from lit_tasks.voice.versions import SIZES, STORED_RATE, VERSIONS
@@ -316,7 +317,7 @@ class VoiceLoRA(Task):
             self._coin_seed, self.progress = int(os.environ.get("PL_GLOBAL_SEED", 0)), [0, 0]
 
     def training_callbacks(self) -> list[TaskCallback]:
-        return [*super().training_callbacks(), KeepFreedMemory()]
+        return [*super().training_callbacks(), KeepFreedMemory(), *([FrozenInAutocastType()] if self.adapts else [])]
 
     def configure_optimizers(self) -> Any:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -518,6 +519,9 @@ class VoiceLoRA(Task):
         if (path.suffix.lower() == ".safetensors") != (format == "safetensors"):
             raise UserError(f"--output {path} must end in {Path(name).suffix} for the format {format}.")
         check_outputs(output_path(output), [path], [checkpoint, *map(self.hparams.get, self.source_options)])
+        if format == "merged" and self.fitting:
+            for frozen in of_kind(self.trainer, FrozenInAutocastType):
+                frozen.restore()
         exports.write(format, path, self.network, self._record(), *self.progress)
         if (caveat := exports.caveat(format, self._record())) and caveat not in self._caveats_given:
             self._caveats_given.add(caveat)

@@ -34,9 +34,10 @@ def test_it_learns_and_reopens_on_the_cpu(experiment, options, precision):
     assert all(on_cpu[name] == pytest.approx(scores[name], rel=0.03) for name in ("val/loss", "baseline/loss"))
 
 
-def test_a_training_step_never_waits_for_the_device(experiment):
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_a_training_step_never_waits_for_the_device(experiment, precision):
     strict = SyncIsAnError(*range(1, 20))  # the first batch builds caches
-    options = {"precision": "bf16-mixed", "callbacks": [strict], "limit_train_batches": 20}
+    options = {"precision": precision, "callbacks": [strict], "limit_train_batches": 20}
     task = fitted(voice(), data(experiment, repeat_small=True), **CUDA, **options)
     assert {"train/flow_loss", "train/shortcut_loss"} <= task.history[0].keys()
 

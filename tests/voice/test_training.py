@@ -10,6 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import lit_tasks
 from callbacks import LoRACheckpoint, RunCheckpoints
 from lit_tasks import UserError
+from lit_tasks.voice.adapters import is_tuned
 from lit_tasks.voice.base import load_base
 from tests import ranks
 from tests.helpers import checkpoint, differing, fitted, metrics, rows_of, trainer
@@ -126,6 +127,41 @@ def test_v3_trains_in_bfloat16_with_no_validation(experiment):
     assert Path("out/me_e1_s2_l4.pth").read_bytes()[:2] == b"03"
     with pytest.raises(UserError, match="from another run"):
         fitted(voice(version="v3"), data(experiment), **options)
+
+
+class BaseTypes(lightning.Callback):
+    """Notes the types of the transformer's frozen matrices, and then does `action`."""
+
+    def __init__(self, action=lambda task: None):
+        self.action, self.seen = action, set()
+
+    def on_train_batch_end(self, trainer, task, *_):
+        blocks = task.network.velocity.transformer_blocks
+        self.seen |= {each.dtype for each in blocks.parameters() if each.ndim == 2 and not each.requires_grad}
+        self.action(task)
+
+
+def test_a_base_held_in_the_autocast_type_trains_as_one_in_float32(experiment):
+    def fit(action=lambda task: None):
+        watch = BaseTypes(action)
+        task = fitted(voice(val_samples=0), data(experiment), precision="bf16-mixed", callbacks=[watch])
+        return task, watch.seen
+
+    halved, types = fit()
+    whole, both = fit(lambda task: task.export("merged", Path(f"{task.global_step}.pth")))
+    assert types == {torch.bfloat16} and both == {torch.bfloat16, torch.float32}
+    assert halved.history == whole.history and not differing(halved.state_dict(), whole.state_dict())
+    whole.export("merged", Path("after.pth"))
+    assert Path("after.pth").read_bytes() == Path(f"{whole.global_step}.pth").read_bytes()
+
+
+def test_the_base_is_whole_again_after_an_error(experiment):
+    task, untrained = voice(), voice()
+    with pytest.raises(ZeroDivisionError):
+        fitted(task, data(experiment), precision="bf16-mixed", callbacks=[BaseTypes(lambda task: 1 / 0)])
+    untrained.build()
+    before, after = untrained.network.state_dict(), task.network.state_dict()
+    assert all(is_tuned(key) for key in differing(before, after))
 
 
 def test_about_three_steps_in_ten_take_the_shortcut_whatever_the_rank(experiment, monkeypatch):

@@ -51,9 +51,10 @@ class NormedConv(nn.Module):
         self.weight_v = plain.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, kernel = normed_weight(self.weight_g, self.weight_v), self.weight_v.shape[2]
+        kernel = self.weight_v.shape[2]
         if x.device.type != "cpu":
-            return F.conv1d(x, weight, self.bias, padding=kernel // 2)
+            return F.conv1d(x, torch._weight_norm(self.weight_v, self.weight_g), self.bias, padding=kernel // 2)
+        weight = normed_weight(self.weight_g, self.weight_v)
         # With so many channels, one matrix product is nearly twice as fast as a CPU's convolution.
         windows = F.pad(x.mT, (0, 0, kernel // 2, kernel // 2)).unfold(1, kernel, 1).flatten(2)
         return linear(windows.contiguous(), weight.flatten(1), self.bias).mT

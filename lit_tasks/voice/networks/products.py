@@ -7,19 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-_LARGE_WEIGHT = 1 << 18
+_LARGE_WEIGHT, _FEW_ROWS = 1 << 18, 16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, but for rounding."""
     plain_floats = x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if plain_floats and weight.numel() >= _LARGE_WEIGHT and _is_amd():
+    if plain_floats and weight.numel() >= _LARGE_WEIGHT and x.shape[:-1].numel() > _FEW_ROWS and _is_amd():
         return _Product.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
 
 class Linear(nn.Linear):
+    """Its weights may be held in half precision, and it still works outside autocast."""
+
     def forward(self, x: Tensor) -> Tensor:
+        if self.weight.dtype != x.dtype and not torch.is_autocast_enabled(x.device.type):
+            return linear(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
         return linear(x, self.weight, self.bias)
 
 

@@ -119,7 +119,7 @@ def _frequencies(count: int, period: int, device: torch.device | None = None) ->
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.attn_norm = nested("linear", nn.Linear(width, 6 * width))
+        self.attn_norm = nested("linear", Linear(width, 6 * width))
         self.attn = _Attention(width, heads)
         widen = nn.Sequential(Linear(width, 2 * width), nn.GELU("tanh"))
         self.ff = nested("ff", nn.Sequential(widen, Dropout(), Linear(2 * width, width)))
@@ -138,8 +138,10 @@ class _Attention(nn.Module):
         self.to_out = nn.Sequential(Linear(width, width), Dropout())
 
     def forward(self, x: Tensor, turns: Tensor, mask: Tensor | None) -> Tensor:
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))  # once, and not in each of six products
         queries, keys, values = (_projected(layer, x) for layer in (self.to_q, self.to_k, self.to_v))
-        turned = (_turned(queries, turns), _turned(keys, turns), values)
+        turned = (_Turn.apply(queries, turns), _Turn.apply(keys, turns), values)
         queries, keys, values = (split_heads(each, self.heads) for each in turned)
         mixed = F.scaled_dot_product_attention(queries, keys, values, None if mask is None else mask[:, None])
         projection, dropout = self.to_out
@@ -166,17 +168,31 @@ class _Rotary(nn.Module):
         self.register_buffer("inv_freq", _frequencies(head_width // 2, head_width // 2))
 
     def forward(self, frames: int) -> Tensor:
+        """Return what each channel of a pair takes of itself, and of the other."""
         angles = torch.arange(frames, device=self.inv_freq.device)[:, None] * self.inv_freq
-        return torch.stack([angles.cos(), angles.sin()])
+        cos, sin = angles.cos(), angles.sin()
+        return torch.stack([cos, cos, -sin, sin], 2).unflatten(2, (2, 2)).movedim(2, 0).flatten(2)
 
 
-def _turned(x: Tensor, turns: Tensor) -> Tensor:
-    """Rotate the first head alone, as the published weights expect."""
-    cos, sin = turns
-    first, others = x.split([2 * cos.shape[1], x.shape[2] - 2 * cos.shape[1]], 2)
-    even, odd = first.unflatten(2, (-1, 2)).unbind(3)
-    first = torch.stack([even * cos - odd * sin, odd * cos + even * sin], 3).flatten(2)
-    return torch.cat([first.to(x.dtype), others], 2)
+class _Turn(torch.autograd.Function):
+    """Rotate the first head alone, as the published weights expect. Autograd would take three times the operators."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, turns: Tensor) -> Tensor:
+        context.save_for_backward(turns)
+        return _turned(x, turns, 1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _turned(gradient, context.saved_tensors[0], -1), None
+
+
+def _turned(x: Tensor, turns: Tensor, direction: int) -> Tensor:
+    (own, other), turned = turns, x.clone()
+    first = x[..., : own.shape[1]]
+    swapped = first.unflatten(2, (-1, 2)).flip(3).flatten(2)
+    torch.add(first * own, swapped * other, alpha=direction, out=turned[..., : own.shape[1]])
+    return turned
 
 
 class _ScalarEmbedding(nn.Module):

@@ -1,0 +1,42 @@
+"""Keep the frozen base in the type that autocast would otherwise make of it at every step."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_tasks.distributed import is_sharded
+from lit_tasks.training.base import TaskCallback, averagers
+from lit_tasks.voice.networks.products import Linear
+
+_TYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
+
+
+class FrozenInAutocastType(TaskCallback):
+    """The losses stay the same. The float32 weights wait on the CPU, and come back when training ends."""
+
+    def on_train_start(self, trainer: Any, task: Any) -> None:
+        if trainer.precision not in _TYPES or averagers(trainer):  # they hold a float32 copy of every weight
+            return
+        for layer in task.network.velocity.modules():
+            if isinstance(layer, Linear) and not any(p.requires_grad or is_sharded(p) for p in layer.parameters()):
+                self.undo.callback(_restore, layer, [each.detach().cpu() for each in layer.parameters()])
+                layer.to(_TYPES[trainer.precision])
+
+    def on_train_batch_start(self, trainer: Any, task: Any, batch: Any, batch_idx: int) -> None:
+        weights = task.network.velocity.parameters() if batch_idx == 0 else ()
+        if any(each.requires_grad and each.dtype != torch.float32 for each in weights):
+            self.restore()  # a finetuning callback has unfrozen some
+
+    def on_train_end(self, trainer: Any, task: Any) -> None:
+        self.restore()
+
+    def restore(self) -> None:
+        """Hold the base in float32 for the rest of the run."""
+        self.undo.close()
+
+
+@torch.no_grad()
+def _restore(layer: nn.Module, values: list[Tensor]) -> None:
+    for parameter, value in zip(layer.float().parameters(), values, strict=True):
+        parameter.copy_(value)
