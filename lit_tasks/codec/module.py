@@ -233,8 +233,11 @@ class Codec(Task):
             require_pesq()
 
     def configure_optimizers(self) -> Any:
-        """One for the generator and one for the discriminators."""
+        """One for the generator, with any parameters that a subclass adds, and one for the discriminators."""
         optimizers = self._optimizers_for(self.generator, self.discriminators)
+        known = {*self.generator.parameters(), *self.discriminators.parameters()}
+        if added := [parameter for parameter in self.parameters() if parameter not in known]:
+            optimizers[0].add_param_group({"params": added})
         if of_kind(self.trainer, LearningRateFinder, StochasticWeightAveraging):  # these take a single optimizer
             optimizers[0].add_param_group({"params": list(self.discriminators.parameters())})
             del optimizers[1]
