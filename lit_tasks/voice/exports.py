@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lit_tasks.checkpoint import ENTRY
-from lit_tasks.errors import UserError
+from lit_tasks.errors import UserError, listed
 from lit_tasks.files import replacing, write_bytes
 from lit_tasks.voice import adapters, files
 from lit_tasks.voice.networks.synthesizer import Synthesizer
@@ -58,8 +58,13 @@ def write(format: str, path: Path, network: Synthesizer, record: dict[str, Any],
         file.write(version.mark if not whole else files.MERGED_V3 if version.name == "v3" else b"PK")
 
 
-def caveat(format: str, record: Mapping[str, Any]) -> str | None:
-    """Say why GPT-SoVITS cannot use a file that has its layout."""
+def caveat(format: str, record: Mapping[str, Any], unfrozen: list[str]) -> str | None:
+    """Say why a file will not give the tuned voice. `unfrozen` names the weights of the base that were trained."""
+    if format != "merged" and unfrozen:
+        return (
+            f"Warning: training changed the base's {listed(unfrozen, 3)}, and a LoRA file is not meant to hold the "
+            "base. Export with --format merged."
+        )
     if format != "safetensors" and record["size"] != "full":
         return f"GPT-SoVITS itself loads only the full size, and this network is '{record['size']}'."
     if format == "merged" and record["version"] == "v4":

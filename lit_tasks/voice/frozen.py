@@ -16,16 +16,17 @@ class FrozenInAutocastType(TaskCallback):
     """The losses stay the same. The float32 weights wait on the CPU, and come back when training ends."""
 
     def on_train_start(self, trainer: Any, task: Any) -> None:
+        self._halved: list[Tensor] = []
+        self.undo.callback(self._halved.clear)
         if trainer.precision not in _TYPES or averagers(trainer):  # they hold a float32 copy of every weight
             return
         for layer in task.network.velocity.modules():
             if isinstance(layer, Linear) and not any(p.requires_grad or is_sharded(p) for p in layer.parameters()):
                 self.undo.callback(_restore, layer, [each.detach().cpu() for each in layer.parameters()])
-                layer.to(_TYPES[trainer.precision])
+                self._halved += layer.to(_TYPES[trainer.precision]).parameters()
 
     def on_train_batch_start(self, trainer: Any, task: Any, batch: Any, batch_idx: int) -> None:
-        weights = task.network.velocity.parameters() if batch_idx == 0 else ()
-        if any(each.requires_grad and each.dtype != torch.float32 for each in weights):
+        if any(each.requires_grad for each in self._halved):
             self.restore()  # a finetuning callback has unfrozen some
 
     def on_train_end(self, trainer: Any, task: Any) -> None:

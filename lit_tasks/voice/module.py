@@ -89,7 +89,7 @@ class VoiceLoRA(Task):
         *("encoder", "gradient_checkpointing", "val_samples", "sample_steps", "guidance", "speed"),
     }
     inferred_options = frozenset({"lora_rank"})
-    handed_back = (*Task.handed_back, "name", "progress", "_encoder_used", "_reference")
+    handed_back = (*Task.handed_back, "name", "progress", "_encoder_used", "_reference", "_base_values")
 
     def __init__(
         self,
@@ -290,10 +290,18 @@ class VoiceLoRA(Task):
             raise UserError(f"{source} is not the base that the checkpoint was trained on. {remedy}")
         self._assemble(base, blueprint["lora_rank"])
 
+    def _is_tuned(self, key: str) -> bool:
+        return adapters.is_tuned(key) or key in self._base_values
+
+    def _count_as_tuned(self, weights: Mapping[str, Tensor]) -> None:
+        """Call this before weights of the base change, as they do once a user unfreezes them."""
+        new = {key: value for key, value in weights.items() if self.adapts and not self._is_tuned(key)}
+        self._base_values |= {key: value.detach().to("cpu", copy=True) for key, value in new.items()}
+
     @contextlib.contextmanager
     def as_base(self) -> Iterator[None]:
         """Put the base's weights in the place of the tuned ones for a while."""
-        tuned = {key: value for key, value in self.network.state_dict().items() if adapters.is_tuned(key)}
+        tuned = {key: value for key, value in self.network.state_dict().items() if self._is_tuned(key)}
         kept = {key: value.clone() for key, value in tuned.items()}
         try:
             for key, value in tuned.items():
@@ -330,6 +338,10 @@ class VoiceLoRA(Task):
 
     def on_train_start(self) -> None:
         self.train()  # a task that was loaded is in eval mode, and Lightning leaves it so
+        self._base_parameters = {key: each for key, each in self.network.named_parameters() if not self._is_tuned(key)}
+
+    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
+        self._count_as_tuned({key: each for key, each in self._base_parameters.items() if each.requires_grad})
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         if not isinstance(batch, Batch):
@@ -471,7 +483,7 @@ class VoiceLoRA(Task):
         return {
             key: value
             for key, value in weights.items()
-            if not (self.adapts and key.startswith("network.")) or adapters.is_tuned(key.removeprefix("network."))
+            if not (self.adapts and key.startswith("network.")) or self._is_tuned(key.removeprefix("network."))
         }
 
     def checkpoint_entry(self) -> dict[str, Any]:
@@ -492,6 +504,8 @@ class VoiceLoRA(Task):
         for key in _WEIGHTS & checkpoint.keys():
             # The frozen weights are filled in only once the tuned ones are known to be complete.
             files.require_tensors(checkpoint[key], self._without_base(own), "The checkpoint", "It is damaged.")
+            weights = self.network.state_dict().items()
+            self._count_as_tuned({name: value for name, value in weights if f"network.{name}" in checkpoint[key]})
             checkpoint[key] = own | checkpoint[key]
         self.name, self.progress, self._encoder_used = entry["name"], entry["progress"], entry["encoder"]
         self._reference, self._coin_seed = entry["reference"] or self._reference, entry["coin_seed"]
@@ -523,7 +537,8 @@ class VoiceLoRA(Task):
             for frozen in of_kind(self.trainer, FrozenInAutocastType):
                 frozen.restore()
         exports.write(format, path, self.network, self._record(), *self.progress)
-        if (caveat := exports.caveat(format, self._record())) and caveat not in self._caveats_given:
+        unfrozen = [key for key in self._base_values if not adapters.is_tuned(key)]
+        if (caveat := exports.caveat(format, self._record(), unfrozen)) and caveat not in self._caveats_given:
             self._caveats_given.add(caveat)
             say(caveat)
         return [path]

@@ -100,6 +100,29 @@ def test_hooks_without_super(workload):
     assert task.history == usual.history
 
 
+def test_a_parameter_of_ones_own_trains_and_is_saved(workload):
+    class Mine(workload.kind):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.gain = torch.nn.Parameter(torch.ones(1))
+
+        def on_after_backward(self):
+            self.gain.grad = torch.ones(1)
+
+    task, spy, loop = fit(workload, workload.task(Mine))
+    loop.save_checkpoint("mine.ckpt")
+    assert "gain" in spy.moved(since=STEPS) and Mine.load_from_checkpoint("mine.ckpt").gain == task.gain
+
+
+def test_unfrozen_weights_train_and_are_saved(workload):
+    task = fit(workload, max_epochs=1)[0]
+    task.unfreeze()
+    _, spy, loop = fit(workload, task)
+    loop.save_checkpoint("mine.ckpt")
+    assert any("lora" not in name for name in spy.moved(since=STEPS))
+    assert not differing(lit_tasks.load("mine.ckpt").state_dict(), task.state_dict())
+
+
 def test_lr_find(workload):
     task, used, spy = workload.task(), [], Spy()
     loop = trainer(max_epochs=4, callbacks=[spy], enable_checkpointing=False)

@@ -155,6 +155,23 @@ def test_a_base_held_in_the_autocast_type_trains_as_one_in_float32(experiment):
     assert Path("after.pth").read_bytes() == Path(f"{whole.global_step}.pth").read_bytes()
 
 
+def test_a_part_of_the_base_that_is_unfrozen_later_is_kept_and_named(experiment, capsys):
+    name = "cfm.estimator.transformer_blocks.0.ff.ff.2.weight"
+
+    def unfreeze(task):
+        if task.global_step == 2:
+            task.optimizers().add_param_group({"params": [task.network.get_parameter(name).requires_grad_()]})
+
+    extras = [BaseTypes(unfreeze), RunCheckpoints(), LoRACheckpoint()]
+    task = fitted(voice(val_samples=0), data(experiment), precision="bf16-mixed", callbacks=extras)
+    assert f"training changed the base's '{name}'" in capsys.readouterr().err
+    loaded, base = lit_tasks.load("checkpoints/last.ckpt"), load_base("demo", task.version, "tiny").network
+    assert not differing(loaded.state_dict(), task.state_dict())
+    assert not loaded.network.get_parameter(name).equal(base.get_parameter(name))
+    with loaded.as_base():
+        assert loaded.network.get_parameter(name).equal(base.get_parameter(name))
+
+
 def test_the_base_is_whole_again_after_an_error(experiment):
     task, untrained = voice(), voice()
     with pytest.raises(ZeroDivisionError):
