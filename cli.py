@@ -1,5 +1,6 @@
 """The `lightning` and `lit-tasks` commands. Each verb imports what it needs, so that help answers at once."""
 
+import contextlib
 import io
 import os
 import sys
@@ -49,7 +50,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
         return 2
     try:
-        _VERBS[verb](verb, options)
+        # Printed text would spoil a file that is written to the same stream.
+        with contextlib.redirect_stdout(sys.stderr if any(map(_names_stdout, options)) else sys.stdout):
+            _VERBS[verb](verb, options)
     except (UserError, OSError) as error:
         if os.environ.get("LIT_TASKS_TRACEBACK"):
             raise
@@ -59,6 +62,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("Interrupted.", file=sys.stderr)
         return 130
     return 0
+
+
+def _names_stdout(option: str) -> bool:
+    with contextlib.suppress(OSError, ValueError):
+        return os.path.samestat(os.stat(option.removeprefix("--output=")), os.fstat(1))  # noqa: PTH116
+    return False
 
 
 def _run_trainer(verb: str, options: list[str]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import AUDIO, REGRESS, REPOSITORY, brightness_table, photo, rows_of, write
+from tests.helpers import AUDIO, COMMAND, REGRESS, REPOSITORY, brightness_table, photo, rows_of, write
 from tests.stored.test_formats import FILES
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs links and pipes")
@@ -80,6 +80,15 @@ def test_a_link_and_a_pipe_are_written_through(run, command, output):
     run(*command, "--output", output)
     reader.join(10)
     assert link.is_fifo() and len(received[0]) == real.stat().st_size
+
+
+@pytest.mark.parametrize("verb", ["encode", "simulate", pytest.param("validate", marks=pytest.mark.slow)])
+def test_standard_output_holds_the_file_alone(run, verb):
+    command, output = VERBS[verb]
+    run(*command, "--output", output)
+    Path(f"piped-{output}").symlink_to("/dev/stdout")
+    result = subprocess.run([*COMMAND, *command, f"--output=piped-{output}"], capture_output=True, check=True)
+    assert result.stdout == Path(output).read_bytes()
 
 
 @each_verb
