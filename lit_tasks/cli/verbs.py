@@ -43,6 +43,7 @@ def export(verb: str, options: list[str]) -> None:
 
     import jsonargparse
 
+    from lit_tasks.checkpoint import output_path
     from lit_tasks.cli import own_module, saved
     from lit_tasks.errors import check_choice
 
@@ -59,7 +60,7 @@ def export(verb: str, options: list[str]) -> None:
             for each in further:
                 own.add_argument(f"--{each.name}", type=Any if each.annotation is each.empty else each.annotation)
             extras |= _given(own.parse_args(rest), *(each.name for each in further))
-        spare_inputs(args.output, [args.ckpt_path])
+        spare_inputs(output_path(args.output), [args.ckpt_path])
         print(*write(args.format, args.output, args.ckpt_path, **extras), sep="\n")
 
 
