@@ -5,9 +5,18 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from schedule_model.errors import UserError, first_line, listed, suggestion
+from schedule_model.errors import UserError, first_line, hub_failure, listed, suggestion
 
-__all__ = ["UserError", "check_choice", "check_range", "first_line", "install_hint", "listed", "suggestion"]
+__all__ = [
+    "UserError",
+    "check_choice",
+    "check_range",
+    "first_line",
+    "hub_failure",
+    "install_hint",
+    "listed",
+    "suggestion",
+]
 
 
 class UnreadableFile(UserError):

@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from lit_tasks.errors import UserError, first_line
+from lit_tasks.errors import UserError, first_line, hub_failure
 from lit_tasks.files import MARK, PathLike, as_path, is_local, replacing
 
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
@@ -33,7 +33,7 @@ def weights_file(source: str, companions: tuple[str, ...] = ()) -> Path:
             hf_hub_download(source, name)
         return Path(hf_hub_download(source, "model.safetensors"))
     except Exception as error:  # the hub's client fails in many ways
-        raise UserError(f"{source} is no file, and could not be downloaded: {first_line(error)[:300]}") from error
+        raise UserError(f"{source} is no file, and could not be downloaded: {hub_failure(error)}.") from error
 
 
 def read_tensors(path: PathLike) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import soxr
 import torch
 from torch import Tensor
 
-from lit_tasks.errors import UserError, first_line
+from lit_tasks.errors import UserError, hub_failure
 from lit_tasks.media.audio import fitted
 from lit_tasks.voice.versions import STORED_RATE
 
@@ -92,7 +92,7 @@ def _load(name: str, download: bool) -> Any:
     except Exception as error:  # the hub and a damaged folder can fail in any way
         fetch = "" if download else f" A checkpoint downloads nothing: `hf download {name}` does."
         raise UserError(
-            f"The speech encoder {name} could not be loaded ({first_line(error)[:160]}). GPT-SoVITS keeps its own in "
+            f"The speech encoder {name} could not be loaded ({hub_failure(error)}). GPT-SoVITS keeps its own in "
             "pretrained_models/chinese-hubert-base: give that folder as --encoder, or to predict as --model.encoder."
             + fetch
         ) from error

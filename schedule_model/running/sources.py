@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from schedule_model.checks import MOST_LAYERS, count
-from schedule_model.errors import UserError, first_line
+from schedule_model.errors import UserError, hub_failure
 from schedule_model.running.layered import LayeredModel
 from schedule_model.running.splitting import split_layers
 from schedule_model.wording import size_text
@@ -45,7 +45,7 @@ def transformers_config(name: str) -> dict[str, Any]:
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
     except Exception as error:
-        raise UserError(f"Could not read the config of '{name}': {first_line(error)[:300]}") from error
+        raise UserError(f"Could not read the config of '{name}': {hub_failure(error)}.") from error
     settings = json.loads(config.to_json_string(use_diff=False))
     return {key: value for key, value in settings.items() if key not in ("_name_or_path", "id2label", "label2id")}
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lit_tasks.errors import UserError, first_line
+from lit_tasks.errors import UserError, hub_failure
 from lit_tasks.weights import for_module
 
 Weights = dict[str, Tensor]
@@ -79,6 +79,6 @@ def fetching(name: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise UserError(
-            f"Could not load the backbone '{name}': {first_line(error)[:300]}\nCheck the name and the connection, "
-            "or give a local folder as --model.backbone, or a local file as --model.backbone_weights."
+            f"Could not load the backbone '{name}': {hub_failure(error)}.\n"
+            "A local folder works as --model.backbone too, and a local file as --model.backbone_weights."
         ) from error

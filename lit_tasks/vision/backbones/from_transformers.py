@@ -121,13 +121,31 @@ def rebuild(spec: dict[str, Any]) -> Backbone:
 
 
 def _processor_settings(name: str) -> dict[str, Any]:
-    from transformers.utils import cached_file
-
-    try:
-        return dict(json.loads(read_text(Path(cached_file(name, "preprocessor_config.json")), "preprocessor config")))
-    except OSError:
+    if (settings := _optional_json(name, "preprocessor_config.json")) is None:
+        # Where transformers 5 saves the image settings of a model that also takes text.
+        settings = (_optional_json(name, "processor_config.json") or {}).get("image_processor")
+    if settings is None:
         say(f"'{name}' has no preprocessor_config.json, so its input is normalised as for ImageNet.")
-        return {}
+    return settings or {}
+
+
+def _optional_json(name: str, file: str) -> dict[str, Any] | None:
+    """Return None only if the model is known to lack the file. Any other failure would change its preprocessing."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    path = Path(name) / file
+    if not Path(name).is_dir():
+        try:
+            path = Path(hf_hub_download(name, file))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except errors.LocalEntryNotFoundError:
+            if try_to_load_from_cache(name, file) is None:  # otherwise the cache remembers that the hub has none
+                raise
+            return None
+    elif not (path.exists() or path.is_symlink()):
+        return None
+    return dict(json.loads(read_text(path, "preprocessor config")))
 
 
 def _native_size(processor: dict[str, Any]) -> int | None:
