@@ -8,6 +8,7 @@ import signal
 import stat
 import tempfile
 import threading
+import time
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
@@ -18,6 +19,7 @@ from schedule_model.errors import UserError
 PathLike = str | os.PathLike[str]
 _UNFINISHED = ".unfinished"
 _NAME_KEPT = 50
+_RETRY_SECONDS = 15
 
 
 @contextmanager
@@ -80,7 +82,23 @@ def _beside(target: Path, before: os.stat_result | None) -> Iterator[BinaryIO]:
         if before is not None:
             with suppress(OSError):  # some file systems have no modes
                 staged.chmod(stat.S_IMODE(before.st_mode))
-        staged.replace(target)
+        _rename(staged, target)
+
+
+def _rename(staged: Path, target: Path) -> None:
+    """Windows refuses while any program has either file open, as a virus scanner or a sync client briefly does."""
+    deadline = time.monotonic() + _RETRY_SECONDS
+    while True:
+        try:
+            staged.replace(target)
+            return
+        except PermissionError as error:
+            if time.monotonic() > deadline:
+                raise UserError(
+                    f"Could not replace {target}: another program has it open, or it is protected. "
+                    "The previous file is intact. Close that program, or choose another place."
+                ) from error
+            time.sleep(0.1)
 
 
 @contextmanager
