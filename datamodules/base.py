@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from datamodules.findings import Findings
 from datamodules.loaders import FirstEpoch, OwnShare, TrainingLoader
 from datamodules.sampling import STEP, Position, RemainingBatches, evaluation_share, random_stream, shuffled_batches
-from datamodules.workers import default_workers, leave_signals_to_the_trainer
+from datamodules.workers import default_workers, leave_signals_to_the_trainer, start_method
 from lit_tasks.distributed import data_share, gather, rank_of_ranks, require_agreement
 from lit_tasks.errors import UserError, check_range
 from lit_tasks.files import PathLike
@@ -226,7 +226,7 @@ class DataModule(SavedOptions, lightning.LightningDataModule, ABC):
         if trainer is not None and self._earlier_batch is not None:
             self._carry_position(trainer, self._earlier_batch, len(batches))
             self._earlier_batch = None
-        return TrainingLoader(dataset, batch_sampler=batches, **self._loader_options())
+        return TrainingLoader(dataset, batch_sampler=batches, **self._loader_options(dataset))
 
     def _deal(self, count: int, size: int, rank: int, ranks: int) -> RemainingBatches:
         position = FirstEpoch(self._position) if getattr(self.trainer, "overfit_batches", 0) else self._position
@@ -272,15 +272,17 @@ class DataModule(SavedOptions, lightning.LightningDataModule, ABC):
         place = (lambda: (0, 1)) if lockstep and self.evaluates_singly else self._rank_of_ranks
         share = OwnShare(functools.partial(evaluation_share, len(dataset), even=lockstep), place)
         size = 1 if self.evaluates_singly else self.batch_size
-        return DataLoader(dataset, batch_size=size, sampler=share, **self._loader_options())
+        return DataLoader(dataset, batch_size=size, sampler=share, **self._loader_options(dataset))
 
-    def _loader_options(self) -> dict[str, Any]:
+    def _loader_options(self, dataset: Dataset[Any]) -> dict[str, Any]:
         on_cuda = self.trainer is not None and self.trainer.strategy.root_device.type == "cuda"
         workers = self.num_workers
-        if workers is None:
-            workers = default_workers(on_cuda, self.trainer.num_devices if self.trainer else 1)
+        if workers is None:  # on a CPU, they would take cores from training
+            devices = self.trainer.num_devices if self.trainer else 1
+            workers = default_workers(devices, (dataset, self.collate)) if on_cuda else 0
         return {
             "num_workers": workers,
+            "multiprocessing_context": start_method() if workers else None,
             "persistent_workers": workers > 0,
             "pin_memory": on_cuda,
             "collate_fn": self.collate,
