@@ -8,6 +8,7 @@ import lightning
 from lightning.pytorch.callbacks import Checkpoint, StochasticWeightAveraging
 
 from lit_tasks.console import say
+from lit_tasks.distributed import any_rank
 from lit_tasks.errors import UserError, check_range
 from lit_tasks.files import CHECKPOINTS, as_path, remove_unfinished, same_place
 from lit_tasks.task import Task
@@ -91,7 +92,7 @@ class RunCheckpoints(Checkpoint):
         # Ranks must agree, which costs a wait, so several of them ask only now and then.
         if self._seconds is None or (trainer.world_size > 1 and trainer.global_step % 10):
             return False
-        return bool(trainer.strategy.broadcast(time.monotonic() >= self._next_save))
+        return any_rank(trainer.is_global_zero and time.monotonic() >= self._next_save)
 
     def on_validation_end(self, trainer: lightning.Trainer, task: lightning.LightningModule) -> None:
         if isinstance(task, Task) and task.improved and trainer.state.fn == "fit" and not trainer.sanity_checking:

@@ -12,7 +12,7 @@ from lightning.fabric.plugins.environments import SLURMEnvironment
 
 from callbacks.checkpoints import RunCheckpoints
 from lit_tasks.console import say
-from lit_tasks.distributed import gather
+from lit_tasks.distributed import any_rank, gather
 from lit_tasks.errors import StoppedOnRequest
 from lit_tasks.training import private
 
@@ -63,7 +63,7 @@ class Preemption(lightning.Callback):
 
     def _exit_if_asked(self, trainer: lightning.Trainer) -> None:
         # A checkpoint does not hold accumulated gradients.
-        if self._accumulating or not trainer.strategy.reduce_boolean_decision(bool(self._received), all=False):
+        if self._accumulating or not any_rank(bool(self._received)):
             return
         number = next(filter(None, gather(self._received)))
         savers = [saver for saver in trainer.checkpoint_callbacks if isinstance(saver, RunCheckpoints)]
@@ -90,7 +90,9 @@ def _requeue_signal(trainer: lightning.Trainer) -> int | None:
 
 
 def _requeue() -> None:
-    job = os.environ["SLURM_JOB_ID"]
+    # One task of an array has the whole array's SLURM_JOB_ID.
+    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    job = f"{array}_{task}" if array and task else os.environ["SLURM_JOB_ID"]
     try:
         subprocess.run(["scontrol", "requeue", job], check=True)
     except (OSError, subprocess.CalledProcessError) as error:

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from lit_tasks.errors import UserError
 
 T = TypeVar("T")
+_HOST_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
 def gather(value: T) -> list[T]:
@@ -60,6 +63,24 @@ def sum_over_ranks(tensor: Tensor) -> Tensor:
     if _several():
         dist.all_reduce(tensor)
     return tensor
+
+
+def any_rank(wish: bool) -> bool:
+    """Ask over gloo, since reading NCCL's answer would wait for the GPU. Every rank must call this."""
+    if not _several():
+        return wish
+    wishes = torch.tensor([int(wish)])
+    dist.all_reduce(wishes, group=_host_group())
+    return bool(wishes)
+
+
+def _host_group() -> Any:
+    world = dist.group.WORLD
+    if dist.get_backend() == "gloo":
+        return world
+    if world not in _HOST_GROUPS:
+        _HOST_GROUPS[world] = dist.new_group(backend="gloo")
+    return _HOST_GROUPS[world]
 
 
 def copy_from_first_rank(tensors: Iterable[Tensor]) -> None:

@@ -54,11 +54,14 @@ def test_ctrl_c_to_one_rank_in_validation(unbroken):
     assert metrics("run") == metrics(unbroken.folder)
 
 
-def test_slurms_warning_saves_and_requeues(two_ranks):
+@pytest.mark.parametrize(
+    ("array", "job"), [({}, "4242"), ({"SLURM_ARRAY_JOB_ID": 4242, "SLURM_ARRAY_TASK_ID": 0}, "4242_0")]
+)
+def test_slurms_warning_saves_and_requeues(two_ranks, array, job):
     write("bin/scontrol", '#!/bin/sh\necho "$@" >> asked\n').chmod(0o755)
-    path = {"PATH": f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}"}
+    path = {"PATH": f"{Path('bin').absolute()}{os.pathsep}{os.environ['PATH']}"} | array
     stopped([*two_ranks("regress").fit, *in_folder("run")], 1, number=signal.SIGUSR1, launcher="slurm", env=path)
-    assert Path("asked").read_text(encoding="utf-8") == "requeue 4242\n" and not list(Path("run").glob("hpc*"))
+    assert Path("asked").read_text(encoding="utf-8") == f"requeue {job}\n" and not list(Path("run").glob("hpc*"))
 
 
 @pytest.mark.parametrize("dead", [0, pytest.param(1, marks=pytest.mark.slow)])
