@@ -8,6 +8,8 @@ import torch.nn.functional as F
 import torchaudio.functional
 from torch import Tensor, nn
 
+from lit_tasks.codec.networks.layers import reflect
+
 _LOG_MEL_BANDS = {64: 10, 128: 20, 256: 40, 512: 80, 1024: 80, 2048: 160}
 # With a lower floor, the pauses take up as much of the model as the sounds do.
 _QUIET = 1e-5
@@ -32,7 +34,8 @@ class Mel(nn.Module):
     def power(self, audio: Tensor) -> Tensor:
         """Return the squared magnitudes before the bands are summed."""
         length = len(self.window)
-        padded = F.pad(audio, (length // 2,) * 2, "reflect" if audio.shape[-1] > length // 2 else "constant")
+        half = length // 2
+        padded = reflect(audio, half, half) if audio.shape[-1] > half else F.pad(audio, (half, half))
         # The frames are cut at the window's length: where the zeros around it lie changes only the phase.
         spectrum = torch.fft.rfft(padded[:, 0].unfold(-1, length, length // 4) * self.window, self._size)
         return spectrum.real.square() + spectrum.imag.square()

@@ -371,8 +371,9 @@ class ImageTask(Task):
 
     def unpack(self, batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
         images, targets, index = unpack(batch)
-        fast = self.device.type in ("cpu", "cuda")
-        return images.contiguous(memory_format=torch.channels_last) if fast else images, targets, index
+        # Loaders give channels last, for which MPS's batch norm has wrong gradients.
+        layout = torch.channels_last if self.device.type in ("cpu", "cuda") else torch.contiguous_format
+        return images.contiguous(memory_format=layout), targets, index
 
     def labelled(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return a batch's images, its targets as `_loss` takes them, and each sample's place in its split."""

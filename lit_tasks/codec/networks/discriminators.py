@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_tasks.codec.networks.layers import Normed
+from lit_tasks.codec.networks.layers import Normed, reflect
 from lit_tasks.errors import UserError, check_range
 
 _SLOPE = 0.2
@@ -128,7 +128,7 @@ class _PeriodMember(_Member):
         self.period = period
 
     def forward(self, audio: Tensor) -> DiscriminatorOutput:
-        folded = F.pad(audio, (0, -audio.shape[-1] % self.period), "reflect").view(len(audio), -1, self.period, 1)
+        folded = reflect(audio, 0, -audio.shape[-1] % self.period).view(len(audio), -1, self.period, 1)
         return self.discriminate(folded.permute(0, 3, 1, 2), logits_are_features=True)
 
 

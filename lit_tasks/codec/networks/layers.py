@@ -7,6 +7,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 
+def reflect(signal: Tensor, left: int, right: int) -> Tensor:
+    """Pad by mirroring. On CUDA, torch's own kernel has no deterministic backward pass."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return F.pad(signal, (left, right), "reflect")
+    return torch.cat([signal[..., 1 : left + 1].flip(-1), signal, signal[..., -right - 1 : -1].flip(-1)], -1)
+
+
 class Normed(nn.Module):
     """A layer whose weight is a direction `weight_v`, with one gain `weight_g` for each index of its first axis."""
 
@@ -39,7 +46,7 @@ class Conv(Normed):
             return F.pad(signal, (left, right))
         # A signal too short to mirror is lengthened with zeros, and shortened again afterwards.
         lacking = max(max(left, right) - signal.shape[-1] + 1, 0)
-        padded = F.pad(F.pad(signal, (0, lacking)) if lacking else signal, (left, right), "reflect")
+        padded = reflect(F.pad(signal, (0, lacking)) if lacking else signal, left, right)
         return padded[..., :-lacking] if lacking else padded
 
     def forward(self, signal: Tensor) -> Tensor:
@@ -102,5 +109,6 @@ class Recurrent(nn.Module):
     def run(self, signal: Tensor, state: tuple[Tensor, Tensor] | None) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         # Autocast would run it in fp16 even when asked for bf16, with no loss scaling; and few CPUs have a bf16 LSTM.
         with torch.autocast(signal.device.type, enabled=False):
-            change, after = self.lstm(signal.permute(2, 0, 1).float(), state)
+            # MPS's LSTM gives a permuted input wrong gradients.
+            change, after = self.lstm(signal.permute(2, 0, 1).float().contiguous(), state)
         return signal + change.permute(1, 2, 0), after
