@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 
 from lit_tasks.cli import verbs
 from lit_tasks.errors import UserError, plain_message, suggestion
+from lit_tasks.installation import mismatched_packages
 
 _USAGE = """\
 usage: lightning VERB [options]
@@ -53,10 +54,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Printed text would spoil a file that is written to the same stream.
         with contextlib.redirect_stdout(sys.stderr if any(map(_names_stdout, options)) else sys.stdout):
             _VERBS[verb](verb, options)
-    except (UserError, OSError) as error:
-        if os.environ.get("LIT_TASKS_TRACEBACK"):
+    except Exception as error:
+        mismatch = mismatched_packages(error)
+        if os.environ.get("LIT_TASKS_TRACEBACK") or not (mismatch or isinstance(error, UserError | OSError)):
             raise
-        print(f"error: {plain_message(error)}", file=sys.stderr)
+        print(f"error: {mismatch or plain_message(error)}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)

@@ -49,6 +49,10 @@ class Task(SavedOptions, lightning.LightningModule, ABC):
     baseline_name, baseline_phrase = "Baseline", "the trivial baseline"
     # What the command line trains with on CUDA, unless --trainer.precision is given.
     cuda_precision: ClassVar[str | None] = None
+    # What takes its place on a card that it does not suit. Where that does not either, it is float32.
+    cuda_fallback_precision: ClassVar[str | None] = "16-mixed"
+    # Whether the command line trains with TF32 and `cudnn.benchmark`, which needs batches of one shape.
+    cuda_tuning: ClassVar[bool] = False
     # The options that name files. The run's config stores them as they are in `hparams`.
     source_options: ClassVar[tuple[str, ...]] = ()
     # Options that say how a run starts or ends, and so may differ from a checkpoint's.

@@ -10,6 +10,8 @@ from tests.helpers import CLASSIFY, REGRESS, brightness_table, colour_folders
 
 
 def pytest_configure(config):
+    if not config.option.markexpr.startswith("gpu"):  # the expected figures are a CPU's
+        os.environ.update(CUDA_VISIBLE_DEVICES="-1", PL_TRAINER_ACCELERATOR="cpu")
     if config.option.markexpr != "real":
         os.environ["HF_HUB_OFFLINE"] = "1"
         # Tiny networks gain nothing from threads, and the tests run side by side.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import lightning
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
@@ -20,6 +21,8 @@ TABLES = REPOSITORY / "tests/inputs/tables"
 AUDIO = REPOSITORY / "tests/inputs/audio"
 REFERENCE = REPOSITORY / "tests/reference"
 COMMAND = [sys.executable, str(REPOSITORY / "cli.py")]
+
+needs_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX's pipes, signals or file names")
 
 TINY = {"backbone": "timm/test_resnet", "pretrained": False, "image_size": 32}
 CLASSIFY = ["fit", "--config", "classify-demo", "--model.backbone", "timm/test_resnet", "--model.image_size", "32"]
@@ -69,6 +72,15 @@ def write(path, text, encoding="utf-8"):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text.encode(encoding))
     return path
+
+
+def symlink(link, target):
+    try:
+        Path(link).symlink_to(target)
+    except OSError:
+        if sys.platform != "win32":
+            raise
+        pytest.skip("Windows makes links only in developer mode")
 
 
 def as_the_runtime_feeds(path, side):

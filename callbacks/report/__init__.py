@@ -11,6 +11,7 @@ import lightning
 from callbacks.report import page
 from lit_tasks.checkpoint import declared
 from lit_tasks.console import say
+from lit_tasks.device import hardware_of
 from lit_tasks.distributed import gather
 from lit_tasks.errors import UserError
 from lit_tasks.files import METRICS, REPORT, SPLIT, as_path, check_replaceable, is_run_folder, sample_of, write_text
@@ -88,7 +89,8 @@ class RunReport(lightning.Callback):
                 sections += map(page.Html, declared(make)(task, data))
         if (findings := getattr(data, "findings", None)) is not None:
             sections.append(page.data_section(findings.notes, findings.skipped))
-        sections.append(page.settings_section({"Model": task.current_options(), "Data": data.hparams if data else {}}))
+        options = {"Model": task.current_options(), "Data": data.hparams if data else {}}
+        sections.append(page.settings_section(f"It ran on {hardware_of(trainer)}.", options))
         write_text(folder / REPORT, page.document(f"{type(task).__name__}: {folder.absolute().name}", sections))
         self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
         return folder / REPORT

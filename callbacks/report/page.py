@@ -162,9 +162,9 @@ def data_section(notes: list[str], skipped: list[str]) -> Html:
     return section("Data", tag("ul", *(tag("li", note) for note in notes)), tag("h3", "Skipped inputs"), left_out)
 
 
-def settings_section(groups: Mapping[str, Mapping[str, Any]]) -> Html:
+def settings_section(hardware: str, groups: Mapping[str, Mapping[str, Any]]) -> Html:
     tables = (
         tag("details", tag("summary", title), table(("Option", "Value"), sorted(options.items()), "settings"))
         for title, options in groups.items()
     )
-    return section("Settings", *tables)
+    return section("Settings", paragraph(hardware), *tables)

@@ -20,7 +20,10 @@ from lit_tasks.errors import UserError, plain_message, suggestion
 from lit_tasks.options import OUR_PACKAGES
 
 # Lightning's advice that does not apply to our loaders and tasks, and its own use of deprecated torch names.
-_NOISE = "(?s).*(have many workers|smaller than the logging interval|`max_epochs` was not set|LeafSpec|Grad strides)"
+_NOISE = (
+    "(?s).*(have many workers|smaller than the logging interval|`max_epochs` was not set|LeafSpec|Grad strides"
+    "|GPU available but not used)"
+)
 _LOG_LEVELS = {
     "lightning.pytorch": logging.WARNING,
     "lightning.fabric": logging.WARNING,

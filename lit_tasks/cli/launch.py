@@ -1,7 +1,11 @@
 """Make the Trainer's flags agree with the launcher that started this process, if one did."""
 
+import contextlib
 import os
 import shutil
+import sys
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
 from lightning.fabric.plugins.environments import (
@@ -15,6 +19,7 @@ from lightning.fabric.plugins.environments import (
 
 from lit_tasks.console import is_first_rank
 from lit_tasks.errors import UserError
+from lit_tasks.training.base import replace
 
 
 class _Launch(NamedTuple):
@@ -53,6 +58,19 @@ def follow_launcher(settings: dict[str, Any]) -> None:
             "With --trainer.devices auto --trainer.num_nodes 1, the launcher's numbers are used."
         )
     settings.update(devices=launch.processes_a_node if count is None else devices, num_nodes=launch.nodes)
+
+
+@contextlib.contextmanager
+def ranks_start_as_the_command() -> Iterator[None]:
+    """pip's lightning.exe is a zip whose module is `__main__`, and Lightning would start `python -m __main__`."""
+    main = sys.modules["__main__"]
+    with contextlib.ExitStack() as undo:
+        if getattr(main.__spec__, "name", None) == "__main__":
+            replace(undo, main, "__spec__", ModuleSpec("cli", None))
+            if "PYTHONSAFEPATH" not in os.environ:  # or a cli.py or callbacks.py in the current folder would hide ours
+                os.environ["PYTHONSAFEPATH"] = "1"
+                undo.callback(os.environ.pop, "PYTHONSAFEPATH")
+        yield
 
 
 def _has_cluster() -> bool:

@@ -13,7 +13,6 @@ from typing import Any
 import lightning
 import yaml
 from jsonargparse import ArgumentError
-from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.callbacks import ProgressBar as AnyProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 from lightning.pytorch.loggers import TensorBoardLogger
@@ -29,7 +28,7 @@ from lit_tasks.checkpoint import (
     refuse_conflicts,
     restore,
 )
-from lit_tasks.cli import launch, run_folder, watchdog
+from lit_tasks.cli import hardware, launch, run_folder, watchdog
 from lit_tasks.cli.arguments import CommandLine
 from lit_tasks.cli.errors import plain_endings, quiet_lightning, reword
 from lit_tasks.cli.own_module import PredictionWriter
@@ -37,12 +36,12 @@ from lit_tasks.cli.progress import ProgressBar, StartOfRun, TimeLimit
 from lit_tasks.cli.saved import arguments_for, open_checkpoint
 from lit_tasks.cli.verbs import TRUST_HELP, describe
 from lit_tasks.console import say
-from lit_tasks.device import cuda_precision
 from lit_tasks.errors import UserError, check_range
 from lit_tasks.files import LOGS, check_outputs, spare_inputs, write_text
 from lit_tasks.options import is_ours, is_plain
 from lit_tasks.strategies.fsdp import FSDP2Strategy
 from lit_tasks.task import Task
+from lit_tasks.training import private
 
 CONFIG_VERSION = 1
 _TRAINER_DEFAULTS = {"num_sanity_val_steps": 0, "enable_model_summary": False, "log_every_n_steps": 10}
@@ -145,11 +144,7 @@ class TaskCLI(LightningCLI):
         if settings["max_time"] is not None:
             ours.append(TimeLimit(settings["max_time"]))
             settings["max_time"] = None
-        if self._verb == "fit" and settings["precision"] is None and _uses_cuda(settings["accelerator"]):
-            forks = str(settings["strategy"]).startswith(("ddp_fork", "ddp_notebook"))
-            settings["precision"] = cuda_precision(self.model, forks)
-            if settings["precision"] == "16-mixed" and isinstance(settings["strategy"], ModelParallelStrategy):
-                settings["precision"] = "bf16-mixed"  # that strategy has no gradient scaler
+        ours += hardware.choose(settings, self.model, self._verb == "fit")
         if self._verb == "fit" and not settings["fast_dev_run"]:
             ours += self._prepare_run(settings)
         else:
@@ -235,7 +230,8 @@ class TaskCLI(LightningCLI):
                 refuse_conflicts(self.model, self._saved)
                 restore(self.model, self._saved)
             self._saved = {}
-            with watchdog.watching(self.trainer), plain_endings(self.trainer):
+            private.use_gloo_without_nccl(self.trainer, self._cleanup)
+            with launch.ranks_start_as_the_command(), watchdog.watching(self.trainer), plain_endings(self.trainer):
                 self._call_trainer()
 
     def _call_trainer(self) -> None:
@@ -262,10 +258,6 @@ class TaskCLI(LightningCLI):
                 write_text(
                     self._check_output(rb"(val/.*|test/.*|%b)" % re.escape(first)), json.dumps(metrics, indent=2) + "\n"
                 )
-
-
-def _uses_cuda(accelerator: Any) -> bool:
-    return accelerator in ("auto", "gpu", "cuda") and CUDAAccelerator.is_available()
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

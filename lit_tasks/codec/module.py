@@ -56,6 +56,8 @@ class Codec(Task):
     metric_meanings: ClassVar = MEANINGS
     export_formats = ("academicodec", "safetensors")
     baseline_name = "Noise of the same level"
+    # Not fp16 unasked: a GAN's gradients span more than one loss scale covers.
+    cuda_precision, cuda_fallback_precision, cuda_tuning = "bf16-mixed", None, True
     free_options = Task.free_options | {"init_from", "pesq"}
     inferred_options = frozenset(_SHAPE_OPTIONS + _DISCRIMINATOR_OPTIONS)
 
@@ -313,7 +315,8 @@ class Codec(Task):
         validation, named = self._validations[dataloader_idx], isinstance(batch, dict) and {"index", "name"} <= {*batch}
         for row, audio in enumerate(clips):
             key = (int(batch["index"][row]), 0) if named else (len(validation), rank_of_ranks()[0])
-            validation.add(key, batch["name"][row] if named else f"Clip {len(validation) + 1}", audio)
+            with torch.autocast(audio.device.type, enabled=False):  # the scores are those of `encode` and `decode`
+                validation.add(key, batch["name"][row] if named else f"Clip {len(validation) + 1}", audio)
 
     def on_validation_epoch_end(self) -> None:
         validations, self._validations, options = self._validations, {}, self.options

@@ -22,6 +22,15 @@ def allow_unused_parameters(strategy: DDPStrategy, undo: ExitStack) -> None:
         undo.callback(strategy._ddp_kwargs.pop, "find_unused_parameters")
 
 
+def use_gloo_without_nccl(trainer: lightning.Trainer, undo: ExitStack) -> None:
+    """Lightning takes NCCL for any GPU, and Windows has none."""
+    strategy: Any = trainer.strategy
+    unchosen = getattr(strategy, "_process_group_backend", "") is None
+    if unchosen and strategy.root_device.type == "cuda" and not torch.distributed.is_nccl_available():
+        strategy._process_group_backend = "gloo"
+        undo.callback(setattr, strategy, "_process_group_backend", None)
+
+
 def given_training_loader(trainer: lightning.Trainer) -> Any:
     """Return the loader that `fit` was given, or None where a hook will make it."""
     source = trainer.fit_loop._data_source

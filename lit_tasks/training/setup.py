@@ -30,6 +30,7 @@ class Setup(TaskCallback):
 
     def attach(self, trainer: Any, task: Any) -> None:
         fsdp.adopt(trainer)
+        private.use_gloo_without_nccl(trainer, self.undo)
         if task.fitting and not hasattr(trainer.datamodule, "scan"):
             # Callbacks copy or freeze the network in their `setup`. If it is too early, the task's own says why.
             with contextlib.suppress(UserError):

@@ -6,6 +6,7 @@ import torch
 import lit_tasks
 from callbacks import RunCheckpoints
 from datamodules import AudioFolderDataModule
+from lit_tasks.codec.networks.quantizer import ResidualQuantizer
 from tests.codec.parts import SMALL_DATA, started, tiny
 from tests.helpers import AUDIO, SyncIsAnError, differing, fitted, metrics, trainer
 
@@ -28,9 +29,10 @@ def test_a_codec_learns_and_reopens_on_the_cpu(precision):
 
 
 @pytest.mark.parametrize("options", [{}, {"code_size": 4, "quantizer_dropout": 0.5, "losses": "soundstream"}])
-def test_a_training_step_never_waits_for_the_device(options):
+@pytest.mark.parametrize("precision", ["16-mixed", "bf16-mixed"])
+def test_a_training_step_never_waits_for_the_device(options, precision):
     codec = fitted(
-        tiny(**options), data(epoch_size=20), **CUDA, precision="16-mixed", callbacks=[SyncIsAnError(5, 6, 7)]
+        tiny(**options), data(epoch_size=20), **CUDA, precision=precision, callbacks=[SyncIsAnError(5, 6, 7)]
     )
     assert "train/discriminator_loss" in codec.history[0]
 
@@ -52,3 +54,25 @@ def test_a_stream_made_on_cuda_is_decoded_on_the_cpu():
     assert (codec.cuda().encode(audio.cuda()).cpu() == codes).float().mean() > 0.98
     codec.encode_files(AUDIO / "plain_16k.wav", "speech.ltc")
     assert codec.cpu().decode_files("speech.ltc", "speech.wav")[0].stat().st_size > 64_000
+
+
+@pytest.mark.parametrize(
+    ("flags", "benchmark"),
+    [([], True), (["--trainer.benchmark=false"], False), (["--trainer.deterministic=true"], False)],
+)
+def test_the_command_tunes_training_and_leaves_validation_alone(run, monkeypatch, flags, benchmark):
+    seen, encode = set(), ResidualQuantizer.forward
+
+    def forward(quantizer, *arguments):
+        kernels = (
+            torch.get_float32_matmul_precision(),
+            torch.backends.cudnn.benchmark,
+            torch.is_autocast_enabled("cuda"),
+        )
+        seen.add((quantizer.training, *kernels))
+        return encode(quantizer, *arguments)
+
+    monkeypatch.setattr(ResidualQuantizer, "forward", forward)
+    short = ["--trainer.devices=1", "--trainer.max_steps=2", "--model.discriminator_start=2", "--data.val_segments=1"]
+    assert "1 device, precision bf16-mixed" in run("fit", "--config=codec-demo", *short, *flags).err
+    assert seen == {(True, "high", benchmark, True), (False, "highest", False, False)}
