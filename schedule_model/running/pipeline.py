@@ -8,11 +8,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage
 
 from schedule_model.checks import Floats
 from schedule_model.running.layered import Chunk, LayeredModel, Setting
-from schedule_model.running.private import runtime_for
+from schedule_model.running.private import PipelineStage, runtime_for
 from schedule_model.schedule import Schedule
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage
+from torch.distributed import pipelining
 from torch.distributed.pipelining._backward import stage_backward_input, stage_backward_weight
 from torch.distributed.pipelining.schedules import _PipelineScheduleRuntime
 from torch.utils._pytree import tree_leaves, tree_map
@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from schedule_model.schedule import Schedule
 
 __all__ = [
+    "PipelineStage",
     "is_view",
     "next_node_number",
     "node_number",
@@ -26,6 +27,12 @@ __all__ = [
     "tree_leaves",
     "tree_map",
 ]
+
+
+class PipelineStage(pipelining.PipelineStage):
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """torch 2.10 greets a neighbouring stage on this very rank too, which gloo refuses."""
+        return [op for op in super()._get_init_p2p_neighbors_ops() if op.peer != torch.distributed.get_rank()]
 
 
 def runtime_for(

@@ -142,6 +142,7 @@ def test_real_networks_run_on_two_ranks(run, model):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("precision", ["32-true", "bf16-mixed", "bf16-true"])
 def test_one_gpu_profiles_and_runs_chunks(precision):
     costs = profile(models.wide, [2048], device="cuda", ranks=1, precision=precision, rounds=3)
@@ -156,6 +157,7 @@ def test_one_gpu_profiles_and_runs_chunks(precision):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_one_gpu_runs_a_transformers_model():
     build = partial(from_transformers, SIZES | {"model_type": "llama"}, 8)
     costs = profile(build, [2], device="cuda", ranks=1, rounds=1)
@@ -164,6 +166,7 @@ def test_one_gpu_runs_a_transformers_model():
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_one_gpu_runs_a_recipe(run, recipe):
     options = ["--device", "cuda", "--ranks", 1, "--precision", "bf16-mixed", "--rounds", 1, "--micro_batch_size", 2]
