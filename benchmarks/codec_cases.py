@@ -83,6 +83,8 @@ def _our_steps(adversarial: bool, clock: Clock) -> None:
 
     from benchmarks.training import fit_in_turns
     from lit_tasks import Codec, recipes
+    from lit_tasks.cli.hardware import CudaTuning
+    from lit_tasks.device import cuda_precision
 
     def keep_first(objective: Any, inputs: Any, losses: Any) -> None:
         if not clock.results and clock.device == "cpu":  # a GPU's reduced precision picks other codes
@@ -92,15 +94,21 @@ def _our_steps(adversarial: bool, clock: Clock) -> None:
     codec = Codec(**options | _TRAINED | {"discriminator_start": 1 if adversarial else 500})
     _load_weights(clock, generator=codec.generator, families=codec.discriminators)
     codec.objective.register_forward_hook(keep_first)
-    fit_in_turns(codec, _batches(clock), clock, precision=codec.cuda_precision if clock.device == "cuda" else None)
+    if clock.device == "cuda":
+        fit_in_turns(codec, _batches(clock), clock, [CudaTuning(benchmark=True)], precision=cuda_precision(codec))
+    else:
+        fit_in_turns(codec, _batches(clock), clock)
 
 
 def _baseline_steps(adversarial: bool, clock: Clock) -> None:
+    import torch
+
     from benchmarks.codec_baseline import Baseline
     from lit_tasks.codec.networks.architecture import Architecture
     from lit_tasks.codec.networks.discriminators import DiscriminatorConfig, make_discriminators
     from lit_tasks.codec.networks.seanet import SEANet
 
+    torch.backends.cudnn.benchmark = True
     generator, families = SEANet(Architecture(**_TRAINED)), make_discriminators(DiscriminatorConfig())
     _load_weights(clock, generator=generator, families=families)
     baseline, batches = Baseline(generator, families), _batches(clock).to(clock.device)

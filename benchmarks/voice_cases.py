@@ -68,6 +68,7 @@ def _our_steps(lengths: Sequence[Sequence[float]], precision: str | None, clock:
 
     from benchmarks.training import fit_in_turns
     from lit_tasks import VoiceLoRA
+    from lit_tasks.device import cuda_precision
     from lit_tasks.voice import flow
 
     class Branches(lightning.Callback):
@@ -76,7 +77,7 @@ def _our_steps(lengths: Sequence[Sequence[float]], precision: str | None, clock:
 
     task = VoiceLoRA("v3", clock.folder / "s2Gv3.pth", val_samples=0)
     task.build()
-    precision = precision or (task.cuda_precision if clock.device == "cuda" else None)
+    precision = precision or (cuda_precision(task) if clock.device == "cuda" else None)
     fit_in_turns(task, _batches(lengths, clock), clock, [Branches()], precision=precision)
 
 

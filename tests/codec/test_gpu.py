@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import lit_tasks
-from callbacks import RunCheckpoints
+from callbacks import RunCheckpoints, RunReport
 from datamodules import AudioFolderDataModule
 from lit_tasks.codec.networks.quantizer import ResidualQuantizer
 from tests.codec.parts import SMALL_DATA, started, tiny
@@ -20,7 +20,7 @@ def data(**options):
 
 @pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
 def test_a_codec_learns_and_reopens_on_the_cpu(precision):
-    options = {"precision": precision, "gradient_clip_val": 10, "callbacks": [RunCheckpoints()]}
+    options = {"precision": precision, "gradient_clip_val": 10, "callbacks": [RunCheckpoints(), RunReport()]}
     fitted(tiny(lr=0.003, discriminator_start=80), data(epoch_size=200), **CUDA, **options)
     scores = metrics(".")
     assert scores["val/mel_distance"] < 0.6 * scores["baseline/mel_distance"]

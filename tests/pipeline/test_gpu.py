@@ -10,7 +10,7 @@ from tests import ranks
 from tests.helpers import classifier
 from tests.pipeline.parts import VIT, Watcher, largest_difference, plan_for, trainer_for
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu]
 MAKE = partial(classifier, **VIT | {"lr": 0.5}, ema_decay=0.9)
 
 

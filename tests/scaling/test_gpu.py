@@ -9,7 +9,7 @@ import lit_tasks
 from tests.helpers import checkpoint, differing, spawn
 from tests.scaling.workloads import NAMES, final_weights, in_folder, signalling
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.real_gpu]
 RUNS = [(name, "ddp", precision) for name in NAMES for precision in ("16-mixed", "bf16-mixed")]
 RUNS += [(name, "fsdp", precision) for name in ("classify", "voice") for precision in ("32-true", "bf16-mixed")]
 

@@ -53,6 +53,7 @@ def test_resuming_on_cuda_is_exact(experiment):
     assert not differing(fit(9, "3.ckpt").state_dict(), fit(9).state_dict())
 
 
+@pytest.mark.real_gpu
 def test_the_full_size_in_half_precision_scores_as_in_single(webui):
     torch.save({"weight": {key: value.half() for key, value in stand_in_base().items()}}, "s2Gv4.pth")
     task = voice(base="s2Gv4.pth", size="full", lr=1e-4)
