@@ -58,12 +58,12 @@ def gradients(batch_size, model=None, **options):
 
 
 def test_the_demo_learns_and_leaves_a_whole_run_folder(run):
-    short = ["--trainer.max_epochs", 1, "--model.discriminator_start", 78, "--model.pesq", True]
+    short = ["--trainer.max_epochs", 1, "--model.discriminator_start", 78]
     run("fit", "--config", "codec-demo", *short, "--trainer.default_root_dir", "run")
     scores = metrics("run")
     assert scores["step"] == 80 and scores["val/mel_distance"] < scores["baseline/mel_distance"] / 2
     assert scores["val/codebook_usage"] > 0.9 and scores["val/si_snr/0.5kbps"] < scores["val/si_snr/2kbps"]
-    assert {"val/stoi/1kbps", "val/pesq", "train/discriminator_loss", "val/codebook_perplexity"} <= scores.keys()
+    assert {"val/stoi/1kbps", "train/discriminator_loss", "val/codebook_perplexity"} <= scores.keys()
     assert Path("run/report.html").read_text(encoding="utf-8").count("<audio") == 9
     logged = EventAccumulator("run/tensorboard").Reload().Tags()
     assert len(logged["audio"]) == len(logged["images"]) == 9 and "train/step_feature_loss" in logged["scalars"]
@@ -215,10 +215,19 @@ def test_mistakes_and_divergence_stop_the_run():
 
 
 def test_scores_are_left_out_where_they_are_undefined():
-    speech, score = torch.from_numpy(read_audio(AUDIO / "plain_16k.wav", 16000)), ClipMetrics(16000, pesq=True)
+    speech, score = torch.from_numpy(read_audio(AUDIO / "plain_16k.wav", 16000)), ClipMetrics(16000, pesq=False)
     perfect = score(speech, speech)
-    assert (perfect["mel_distance"], perfect["stoi"]) == (0, pytest.approx(1)) and perfect["pesq"] > 4.5
+    assert (perfect["mel_distance"], perfect["stoi"]) == (0, pytest.approx(1))
     assert score(speech, speech * 10)["mel_distance"] == pytest.approx(1, abs=1e-3)
     assert score(speech[:80], speech[:80]).keys() == {"mel_distance", "si_snr"}
     assert score(speech * 0, speech).keys() == {"mel_distance"}
     assert "stoi" not in score(*[torch.cat([speech[8000:9000], speech * 0])] * 2)
+
+
+@pytest.mark.slow
+def test_pesq_is_scored_where_it_is_defined(run):
+    speech, score = torch.from_numpy(read_audio(AUDIO / "plain_16k.wav", 16000)), ClipMetrics(16000, pesq=True)
+    assert score(speech, speech)["pesq"] > 4.5
+    assert "pesq" not in score(speech[:80], speech[:80]) | score(speech * 0, speech)
+    run("fit", "--config=codec-demo", "--trainer.max_epochs=1", "--model.pesq=true", "--trainer.default_root_dir=run")
+    assert 1 <= metrics("run")["val/pesq"] < 4.5

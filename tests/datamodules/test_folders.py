@@ -19,6 +19,7 @@ from tests.helpers import (
     metrics,
     photo,
     rows_of,
+    symlink,
     trainer,
 )
 
@@ -94,7 +95,7 @@ def test_all_faults_come_in_one_go(capsys):
     Path("data/train/red/cut.jpg").write_bytes(b"\xff\xd8")
     photo(Path("data/train/loose.png"))
     photo(Path("data/val/yellow/0.png"), seed=1)
-    Path("data/val/red/gone.png").symlink_to("nothing")
+    symlink("data/val/red/gone.png", "nothing")
     with pytest.raises(UserError, match="4 problem") as refusal:
         prepared("data")
     assert all(name in str(refusal.value) for name in ("cut.jpg", "loose.png", "yellow", "gone.png"))
@@ -117,7 +118,7 @@ def test_the_check_is_remembered_until_a_file_changes(monkeypatch):
 def test_a_class_may_be_called_train_and_links_may_loop():
     for place, name in enumerate(["bus", "train", "bus", "train"]):
         photo(Path(f"data/{name}/{place}.png"), seed=place)
-    Path("data/bus/again").symlink_to(Path("data").absolute())
+    symlink("data/bus/again", Path("data").absolute())
     data = prepared("data")
     assert data.classes == ["bus", "train"] and sizes(data) == (2, 2)
 

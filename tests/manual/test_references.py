@@ -15,6 +15,7 @@ from tests.manual import pages
 each_page = pytest.mark.parametrize("page", pages.PAGES, ids=lambda page: page.name)
 # Flags of the programs that we exchange files with, or that start ours.
 FOREIGN = {"--input_blob", "--output_blob", "--pipeline-model-parallel-layout", "--no-python", "--logdir", "--signal"}
+FOREIGN |= {"--index-url"}  # pip's
 FOREIGN |= {"--lr_scheduler"}  # a stock LightningCLI's
 
 

@@ -10,7 +10,18 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import AUDIO, COMMAND, REGRESS, REPOSITORY, brightness_table, photo, rows_of, write
+from tests.helpers import (
+    AUDIO,
+    COMMAND,
+    REGRESS,
+    REPOSITORY,
+    brightness_table,
+    needs_posix,
+    photo,
+    rows_of,
+    symlink,
+    write,
+)
 from tests.stored.test_formats import FILES
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs links and pipes")
@@ -58,17 +69,18 @@ def test_only_the_verbs_own_results_are_replaced(run, command, output):
     "target", ["classify/checkpoints/last.ckpt", "classify/config.yaml", "photo.png", "speech.wav"]
 )
 def test_inputs_and_a_runs_files_are_spared_behind_a_link(run, command, output, target):
-    Path(output).symlink_to(target)
+    symlink(output, target)
     before = contents()
     assert "--output" in run(*command, "--output", output, status=1).err
     assert contents() == before
 
 
 @each_verb
+@needs_posix
 def test_a_link_and_a_pipe_are_written_through(run, command, output):
     link, real = Path(output), Path("elsewhere", output)
     real.parent.mkdir()
-    link.symlink_to(real)
+    symlink(link, real)
     run(*command, "--output", output)
     assert link.is_symlink() and real.stat().st_size
 
@@ -83,17 +95,18 @@ def test_a_link_and_a_pipe_are_written_through(run, command, output):
 
 
 @pytest.mark.parametrize("verb", ["encode", "simulate", pytest.param("validate", marks=pytest.mark.slow)])
+@needs_posix
 def test_standard_output_holds_the_file_alone(run, verb):
     command, output = VERBS[verb]
     run(*command, "--output", output)
-    Path(f"piped-{output}").symlink_to("/dev/stdout")
+    symlink(f"piped-{output}", "/dev/stdout")
     result = subprocess.run([*COMMAND, *command, f"--output=piped-{output}"], capture_output=True, check=True)
     assert result.stdout == Path(output).read_bytes()
 
 
 @each_verb
 def test_a_link_to_itself_gets_a_message(run, command, output):
-    Path(output).symlink_to(output)
+    symlink(output, output)
     assert output in run(*command, "--output", output, status=1).err
 
 
@@ -106,6 +119,7 @@ def test_scores_and_the_split_spare_the_table(run):
     assert table.read_bytes() == before
 
 
+@needs_posix
 def test_any_name_is_one_row(run):
     names = sorted(["a\rb.png", "c\nd.png", 'e,"f.png'])
     for name in names:
@@ -114,6 +128,7 @@ def test_any_name_is_one_row(run):
     assert sorted(Path(row["path"]).name for row in rows_of("predictions.csv")) == names
 
 
+@needs_posix
 def test_a_stopped_write_leaves_no_partial_file():
     script = "import signal\nfrom lit_tasks.files import replacing\nwith replacing('photo.png') as file:\n"
     script += "    file.write(b'half')\n    signal.raise_signal(signal.SIGTERM)\n"
