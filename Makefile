@@ -4,13 +4,18 @@ BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := $(VENV)/.installed
 DEMOS := classify regress codec voice
 
-.PHONY: install demo lint test test-slow test-real test-gpu
+NEWEST_PYTHON ?= python3.14
+PARALLEL := --numprocesses auto --maxprocesses 4
+# Where fake_cuda.py is, a pytest plugin that simulates one CUDA device.
+FAKE_CUDA ?= .
+
+.PHONY: install demo lint test test-slow test-real test-newest test-oldest test-gpu test-fake-cuda gpu-report constraints
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml
+$(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --editable ".[dev]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
 demo: $(INSTALLED)
@@ -27,13 +32,34 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4
+	$(BIN)/pytest $(PARALLEL)
 
 test-slow: $(INSTALLED)
-	$(BIN)/pytest -m slow --numprocesses auto --maxprocesses 4
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt pesq
+	$(BIN)/pytest -m slow $(PARALLEL)
 
 test-real: $(INSTALLED)
 	$(BIN)/pytest -m real
 
+test-newest: $(INSTALLED)
+	$(BIN)/uv venv --clear --python $(NEWEST_PYTHON) .venv-newest
+	$(BIN)/uv pip install --python .venv-newest --upgrade --compile-bytecode --editable ".[dev]"
+	.venv-newest/$(notdir $(BIN))/pytest $(PARALLEL) --cov
+
+test-oldest: $(INSTALLED)
+	$(BIN)/uv venv --clear --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install --python .venv-oldest --resolution lowest-direct --compile-bytecode --editable ".[dev]"
+	.venv-oldest/$(notdir $(BIN))/pytest $(PARALLEL)
+
 test-gpu: $(INSTALLED)
 	$(BIN)/pytest -m gpu
+
+test-fake-cuda: $(INSTALLED)
+	PYTHONPATH=$(FAKE_CUDA) $(BIN)/pytest -p fake_cuda -m "gpu and not real_gpu" $(PARALLEL)
+
+gpu-report: $(INSTALLED)
+	$(BIN)/python -m benchmarks.gpu_report gpu-report.json
+
+constraints: $(INSTALLED)
+	$(BIN)/uv pip compile pyproject.toml --all-extras --universal --python-version 3.11 --no-annotate --quiet \
+		--custom-compile-command "make constraints" --output-file constraints.txt
