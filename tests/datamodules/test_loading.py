@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 
 from datamodules import ImageFolderDataModule
 from datamodules.sampling import Draw
+from datamodules.workers import start_method
 from lit_tasks import UserError
 from lit_tasks.vision.preprocessing import Preprocessing
 from tests.helpers import colour_folders
@@ -27,11 +28,14 @@ def epoch(loader):
 @pytest.mark.parametrize("area", [0.5, 1])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_second_epoch_reads_no_file_and_gives_what_the_files_would(area, workers):
+    if workers and start_method() != "fork":
+        pytest.skip("only forked workers share a cache")
     colour_folders(Path("data"), 5)
     options = {"min_crop_area": area, "vertical_flip": True}
     expected = epoch(prepared("data", cache_megabytes=0, **options).train_dataloader())
     own = prepared("data", **options).train_dataloader()
-    loader = DataLoader(own.dataset, batch_sampler=own.batch_sampler, collate_fn=own.collate_fn, num_workers=workers)
+    processes = {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
+    loader = DataLoader(own.dataset, batch_sampler=own.batch_sampler, collate_fn=own.collate_fn, **processes)
     assert torch.equal(epoch(loader), expected) and expected.is_contiguous(memory_format=torch.channels_last)
     Path("data").rename("gone")
     assert torch.equal(epoch(loader), expected)
