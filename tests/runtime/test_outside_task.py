@@ -40,7 +40,5 @@ def test_it_trains_resumes_reports_predicts_and_exports(run):
     assert "json" in run("export", "--ckpt_path", BEST, "--format=onnx", "--output=a.onnx", status=1).err
 
     assert "is an input" in run("predict", "--ckpt_path", BEST, "--input=new.txt", "--output=new.txt", status=1).err
-    for own in (BEST, "run/metrics.json"):
-        assert (
-            "belongs to the run" in run("export", "--ckpt_path", BEST, "--format=json", "--output", own, status=1).err
-        )
+    for own, reason in ((BEST, "is named as a checkpoint"), ("run/metrics.json", "belongs to the run")):
+        assert reason in run("export", "--ckpt_path", BEST, "--format=json", "--output", own, status=1).err
