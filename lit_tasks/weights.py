@@ -14,6 +14,10 @@ from torch import Tensor
 from lit_tasks.errors import UserError, first_line, hub_failure
 from lit_tasks.files import MARK, PathLike, as_path, is_local, replacing
 
+# For transformers' `from_pretrained`. A config.json can name Python files and attention kernels on the hub, and on a
+# GPU the library fetches kernels of its own choice from there at the first `train` or `eval`.
+NO_REMOTE_CODE = {"trust_remote_code": False, "attn_implementation": None, "use_kernels": False}
+
 _FILE_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
 # torch.save does not compress, and weights barely shrink, so only an archive made to fill the memory goes past these.
 _MOST_GROWTH, _ALWAYS_UNPACKED_BYTES = 4, 256 * 2**20

@@ -13,10 +13,9 @@ from torch import Tensor
 from lit_tasks.errors import UserError, hub_failure
 from lit_tasks.media.audio import fitted
 from lit_tasks.voice.versions import STORED_RATE
+from lit_tasks.weights import NO_REMOTE_CODE
 
 DEFAULT_ENCODER = "TencentGameMate/chinese-hubert-base"
-# A folder's config.json can name Python files, and attention kernels on the hub.
-_NO_REMOTE_CODE = {"trust_remote_code": False, "attn_implementation": None}
 ENCODER_RATE = 16_000
 _ENCODER_HOP = 320
 _INPUT_GAIN = 1145.14
@@ -87,7 +86,7 @@ def _load(name: str, download: bool) -> Any:
         logging.disable_progress_bar()
     try:
         model, report = AutoModel.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, local_files_only=not download, **_NO_REMOTE_CODE
+            name, dtype=torch.float32, output_loading_info=True, local_files_only=not download, **NO_REMOTE_CODE
         )
     except Exception as error:  # the hub and a damaged folder can fail in any way
         fetch = "" if download else f" A checkpoint downloads nothing: `hf download {name}` does."

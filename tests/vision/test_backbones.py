@@ -115,6 +115,28 @@ def test_a_checkpoint_cannot_name_a_kernel_on_the_hub(colours, key):
     assert torch.equal(lit_tasks.load("edited.ckpt")(images), task(images))
 
 
+def test_a_folder_cannot_name_a_kernel_on_the_hub():
+    hub_folder("vit")
+    images = torch.rand(2, 3, 32, 32)
+
+    def features():
+        return backbones.create("vit", True, None, None)(images)[0]
+
+    expected = features()
+    config = json.loads(Path("vit/config.json").read_text(encoding="utf-8"))
+    write("vit/config.json", json.dumps(config | {"attn_implementation": "example-owner/example-kernel"}))
+    assert torch.equal(features(), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["dinov2", "clip"])
+def test_a_hugging_face_model_trains_on_cuda_without_the_hub(kind, colours):
+    hub_folder(kind)
+    task = lit_tasks.ImageClassifier(kind, mode="finetune")
+    fitted(task, ImageFolderDataModule(colours), 2, accelerator="cuda", devices=1, precision="bf16-mixed")
+    assert len(task.history) == 2 and not task.network.backbone.model.use_kernels
+
+
 def test_a_checkpoint_survives_transformers_renaming_its_layers(colours):
     hub_folder("vit")
     task = fitted(

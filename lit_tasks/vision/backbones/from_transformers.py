@@ -15,6 +15,7 @@ from lit_tasks.errors import UserError, listed
 from lit_tasks.files import read_text
 from lit_tasks.vision.backbones.base import Backbone, Weights, architecture_only, default_size, fetching
 from lit_tasks.vision.preprocessing import IMAGENET_MEAN, IMAGENET_STD
+from lit_tasks.weights import NO_REMOTE_CODE
 
 _UNUSED = ("pooler.", "mask_token", "num_batches_tracked")
 
@@ -63,7 +64,9 @@ class TransformersBackbone(Backbone):
         old_names = list(layers)
         marked = {name: torch.full(layers[name].shape, -1000.0 - place) for place, name in enumerate(old_names)}
         with _quiet(), fetching(self.spec["name"]):
-            landed = type(model).from_pretrained(None, config=model.config, state_dict=marked, dtype=torch.float32)
+            landed = type(model).from_pretrained(
+                None, config=model.config, state_dict=marked, dtype=torch.float32, **NO_REMOTE_CODE
+            )
         renamed = {}
         for name, tensor in landed.state_dict().items():
             place = int(-1000 - tensor.flatten()[0].nan_to_num()) if tensor.numel() else -1
@@ -88,7 +91,7 @@ def create(name: str, pretrained: bool, image_size: int | None) -> Backbone:
         config = getattr(config, "vision_config", config)  # the image tower of CLIP and its kin
         if pretrained:
             model, report = AutoModel.from_pretrained(
-                name, config=config, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
+                name, config=config, dtype=torch.float32, output_loading_info=True, **NO_REMOTE_CODE
             )
             if lacking := sorted(key for key in report["missing_keys"] if not any(part in key for part in _UNUSED)):
                 raise UserError(f"The backbone '{name}' has no weights for {listed(lacking, 3)}.")
