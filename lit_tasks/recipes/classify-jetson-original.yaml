@@ -1,4 +1,5 @@
 # The old trainer's recipe, faults included (96-pixel crops, random hue), for comparison only
+# GPU memory: about 2 GB
 model:
   class_path: lit_tasks.ImageClassifier
   init_args:

@@ -1,4 +1,5 @@
 # ResNet-18 for jetson-inference, with its runtime's preprocessing
+# GPU memory: about 2 GB
 model:
   class_path: lit_tasks.ImageClassifier
   init_args:

@@ -1,4 +1,5 @@
 # A full-size 24 kHz audio codec at 1.5 to 12 kbit/s, for a GPU; also the recipe for fine-tuning
+# GPU memory: about 6 GB
 model:
   class_path: lit_tasks.Codec
 data:

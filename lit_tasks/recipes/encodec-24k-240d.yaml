@@ -1,4 +1,5 @@
 # AcademiCodec's Encodec_24k_240d, with its losses, initialisation and optimizer
+# GPU memory: about 6 GB
 model:
   class_path: lit_tasks.Codec
   init_args:
