@@ -160,15 +160,24 @@ def _command(*arguments: object) -> None:
         raise CaseError(f"`lightning {arguments[0]}` failed.")
 
 
-def _write_files(verb: str, folder: Path) -> None:
-    """A small codec is the stricter test, since its weights hide less of any growth."""
-    import numpy as np
-    import soundfile
-
+def fit_small_codec(folder: Path) -> None:
+    """A small codec is the stricter test, since its network hides less of any other cost."""
     data = ["--data.demo", True, "--data.batch_size", 2, "--data.val_segments", 1]
     _command(
         "fit", "--config", "codec-small", *data, "--trainer.max_steps", 1, "--trainer.default_root_dir", folder / "run"
     )
+
+
+def code_file(verb: str, source: str, target: str, folder: Path, device: str) -> None:
+    model = ["--ckpt_path", folder / "run/checkpoints/best.ckpt", "--device", device]
+    _command(verb, *model, "--input", folder / source, "--output", folder / target)
+
+
+def _write_files(verb: str, folder: Path) -> None:
+    import numpy as np
+    import soundfile
+
+    fit_small_codec(folder)
     random = np.random.default_rng(0)
     for minutes in (60, 6):
         with soundfile.SoundFile(folder / f"{minutes}.wav", "w", _FILE_RATE, 2) as file:
@@ -180,8 +189,7 @@ def _write_files(verb: str, folder: Path) -> None:
 
 def _code(verb: str, minutes: int, folder: Path, device: str) -> None:
     names = (f"{minutes}.wav", f"{minutes}.ltc") if verb == "encode" else (f"{minutes}.ltc", f"{minutes}-heard.wav")
-    model = ["--ckpt_path", folder / "run/checkpoints/best.ckpt", "--device", device]
-    _command(verb, *model, "--input", folder / names[0], "--output", folder / names[1])
+    code_file(verb, *names, folder, device)
 
 
 def _code_a_file(verb: str, minutes: int, clock: Clock) -> None:
