@@ -1,8 +1,8 @@
 """A model as a chain of layers, and how it is to run."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from schedule_model.checks import MOST_LAYERS, choice, count
 from schedule_model.errors import UserError
+from schedule_model.running.batch_norm import statistics_kept
 from schedule_model.running.private import is_view
 
 Tensors = tuple[Tensor, ...]
@@ -110,20 +111,6 @@ class _ContiguousGradient(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Tensor:
         return gradients[0].contiguous()
-
-
-@contextmanager
-def statistics_kept(module: nn.Module) -> Iterator[None]:
-    """Let batch norm update copies of its running statistics, which are then dropped."""
-    norms = [layer for layer in module.modules() if getattr(layer, "track_running_stats", False)]
-    buffers = [(layer, name, buffer) for layer in norms for name, buffer in layer.named_buffers(recurse=False)]
-    for layer, name, buffer in buffers:
-        setattr(layer, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for layer, name, buffer in buffers:
-            setattr(layer, name, buffer)
 
 
 def _recomputed(layer: nn.Module, *values: Tensor) -> Any:

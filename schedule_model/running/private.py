@@ -13,6 +13,7 @@ from torch.distributed.pipelining._backward import stage_backward_input, stage_b
 from torch.distributed.pipelining.schedules import _PipelineScheduleRuntime
 from torch.utils._pytree import tree_leaves, tree_map
 
+from schedule_model.running.batch_norm import statistics_kept
 from schedule_model.schedule import Schedule
 
 __all__ = [
@@ -31,8 +32,13 @@ __all__ = [
 
 class PipelineStage(pipelining.PipelineStage):
     def _get_init_p2p_neighbors_ops(self) -> list[Any]:
-        """torch 2.10 greets a neighbouring stage on this very rank too, which gloo refuses."""
+        """Older torch greets a neighbouring stage on this very rank too, which gloo refuses."""
         return [op for op in super()._get_init_p2p_neighbors_ops() if op.peer != torch.distributed.get_rank()]
+
+    def _prepare_forward_infra(self, *args: Any, **kwargs: Any) -> Any:
+        """This runs the stage once to find its shapes, and before torch 2.14 batch norm learns from that pass."""
+        with statistics_kept(self.submod):
+            return super()._prepare_forward_infra(*args, **kwargs)
 
 
 def runtime_for(

@@ -13,7 +13,8 @@ from lit_tasks.strategies.pipeline.gradients import Gradients
 from lit_tasks.strategies.pipeline.mesh import Mesh
 from lit_tasks.strategies.pipeline.placement import Placement
 from schedule_model import Plan
-from schedule_model.running.layered import Chunk, Setting, as_tensors, statistics_kept
+from schedule_model.running.batch_norm import statistics_kept
+from schedule_model.running.layered import Chunk, Setting, as_tensors
 from schedule_model.running.pipeline import Stage
 from schedule_model.running.private import runtime_for, tree_map
 
