@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.codec_cases import code_file, fit_small_codec
+from benchmarks.codec_cases import FILE_RATE, code_file, fit_small_codec, write_noise
 from benchmarks.harness import Case, Clock
 
-_RATE = 44100
 _SEGMENTS = 50
 
 
@@ -18,20 +17,10 @@ def cases() -> Iterator[Case]:
     yield Case("mp3-encode", "the same on a WAV", mp3, wav, 0.77, _write_twins, rounds=9, on_request=True)
 
 
-def _write_mp3(path: Path, seconds: int) -> None:
-    import numpy as np
-    import soundfile
-
-    random = np.random.default_rng(0)
-    with soundfile.SoundFile(path, "w", _RATE, 1) as file:
-        for _ in range(seconds):
-            file.write(random.normal(0, 0.1, _RATE))
-
-
 def _write_hour(folder: Path) -> None:
     from lit_tasks.media.audio import inspect_audio
 
-    _write_mp3(folder / "hour.mp3", 3600)
+    write_noise(folder / "hour.mp3", 3600)
     inspect_audio(folder / "hour.mp3")  # as the check before training does
 
 
@@ -40,14 +29,14 @@ def _read_segments(first_second: int, clock: Clock) -> None:
 
     for _ in clock:
         for second in range(first_second, first_second + _SEGMENTS):
-            read_segment(clock.folder / "hour.mp3", 24000, second * _RATE, _RATE)
+            read_segment(clock.folder / "hour.mp3", 24000, second * FILE_RATE, FILE_RATE)
 
 
 def _write_twins(folder: Path) -> None:
     import soundfile
 
     fit_small_codec(folder)
-    _write_mp3(folder / "minute.mp3", 60)
+    write_noise(folder / "minute.mp3", 60)
     soundfile.write(folder / "minute.wav", *soundfile.read(folder / "minute.mp3"))
 
 

@@ -12,7 +12,7 @@ _RATE = 24000
 _TRAINED: dict[str, Any] = {"ratios": [6, 5, 4, 2], "bandwidths": [15]}
 _ENCODEC_24KHZ: dict[str, Any] = {"latent_size": 128, "causal": True, "padding": "reflect", "bandwidths": [24]}
 _CODED_SECONDS, _CODED_KBPS = 10, 12.0
-_FILE_RATE = 44100
+FILE_RATE = 44100
 
 
 def cases() -> Iterator[Case]:
@@ -173,16 +173,20 @@ def code_file(verb: str, source: str, target: str, folder: Path, device: str) ->
     _command(verb, *model, "--input", folder / source, "--output", folder / target)
 
 
-def _write_files(verb: str, folder: Path) -> None:
+def write_noise(path: Path, seconds: int, channels: int = 1) -> None:
     import numpy as np
     import soundfile
 
-    fit_small_codec(folder)
     random = np.random.default_rng(0)
+    with soundfile.SoundFile(path, "w", FILE_RATE, channels) as file:
+        for _ in range(seconds):
+            file.write(random.normal(0, 0.1, (FILE_RATE, channels)))
+
+
+def _write_files(verb: str, folder: Path) -> None:
+    fit_small_codec(folder)
     for minutes in (60, 6):
-        with soundfile.SoundFile(folder / f"{minutes}.wav", "w", _FILE_RATE, 2) as file:
-            for _ in range(minutes * 60):
-                file.write(random.normal(0, 0.1, (_FILE_RATE, 2)))
+        write_noise(folder / f"{minutes}.wav", minutes * 60, channels=2)
         if verb == "decode":
             _code("encode", minutes, folder, "cpu")
 
