@@ -45,6 +45,11 @@ def read_tensors(path: PathLike) -> dict[str, Any]:
     file = as_path(path)
     if not file.is_file():
         raise UserError(f"{file} {'is a folder, not a file' if file.is_dir() else 'does not exist'}.")
+    if file.suffix.lower() == ".onnx":
+        raise UserError(
+            f"ONNX files are not taken here, and {file} is one. Give the checkpoint that it was exported from, "
+            "such as RUN/checkpoints/best.ckpt, or run it with ONNX Runtime."
+        )
     try:
         content = _read(file)
     except (PermissionError, UserError):
