@@ -12,13 +12,14 @@ from datamodules.findings import Findings
 from datamodules.split_names import SPLIT_NAMES
 from datamodules.tables.classes import read_classes, warn_of_similar_names
 from datamodules.tables.table import Table, read_table
-from datamodules.vision import demo, folders
+from datamodules.vision import demo, folders, layouts, plausibility
 from datamodules.vision.module import ImageDataModule
 from datamodules.vision.sample import Sample
-from lit_tasks.errors import UserError, listed
+from lit_tasks.errors import UserError, check_choice, listed
 from lit_tasks.vision.batches import Classes
 
 MAX_CLASSES = 50_000
+LABEL_SOURCES = ("folders", "inner_folders", "names", "table")
 
 
 class ImageFolderDataModule(ImageDataModule):
@@ -36,6 +37,7 @@ class ImageFolderDataModule(ImageDataModule):
         root: str | Path | None = None,
         *,
         table: str | Path | None = None,
+        labels_from: str | None = None,
         label: str | int | list[str] | None = None,
         multi_label: bool | None = None,
         label_separator: str | None = None,
@@ -45,8 +47,10 @@ class ImageFolderDataModule(ImageDataModule):
     ) -> None:
         """
         Args:
-            root: Holds CLASS/ folders, or train/CLASS/ and val/CLASS/. With a table, the folder of its images.
-            table: A CSV, text or Excel file that lists images and their labels.
+            root: Holds CLASS/ folders, train/CLASS/ and val/CLASS/, or images and their table.
+            table: A CSV, text, JSON or Excel file that lists images and their labels.
+            labels_from: "folders", "inner_folders" (those that hold the photos), "names" (cat.1.jpg) or "table".
+                By default it is worked out, and classes that look implausible are questioned.
             label: The name or number of the label column, or several columns of 0 and 1, one for each class.
             multi_label: Whether a photo may have any number of classes.
             label_separator: What parts several labels in a cell; by default any of ; | and a comma.
@@ -54,11 +58,13 @@ class ImageFolderDataModule(ImageDataModule):
             min_crop_area: Train on random parts with at least this share of the area; 1 is off.
         """
         super().__init__(**kwargs)
+        check_choice("data.labels_from", labels_from, [*LABEL_SOURCES, None])
         if label_separator == "":
             raise UserError("--data.label_separator is empty.")
         self.classes: list[str] = []
         self._flag_columns: list[str] = []
         self._found_names: list[list[str]] = []
+        self._from_roboflow = False
 
     @property
     def _model_classes(self) -> list[str] | None:
@@ -82,7 +88,7 @@ class ImageFolderDataModule(ImageDataModule):
         if "multi_label" in self.input_spec:
             return bool(self.input_spec["multi_label"])
         several = isinstance(self.hparams["label"], list) and len(self.hparams["label"]) > 1
-        return True if several or self.hparams["label_separator"] else None
+        return True if several or self.hparams["label_separator"] or self._from_roboflow else None
 
     @classmethod
     def outdated_by(cls, given: set[str], stored: dict[str, Any]) -> set[str]:
@@ -95,16 +101,48 @@ class ImageFolderDataModule(ImageDataModule):
     def _find(self, sources: dict[str, Path], splits: set[str]) -> list[Sample]:
         if not sources:
             raise UserError("Give the photos with --data.root FOLDER, or a label table with --data.table FILE.")
+        chosen, training = self.hparams["labels_from"], "train" in splits
         if sources.keys() == {"root"}:
-            for option in ("label", "group", "image_column"):
-                if self.hparams[option] is not None:
-                    raise UserError(f"--data.{option} names a column, so it needs --data.table.")
+            samples = self._find_under(sources["root"], splits)
         elif {"root", "table"} <= sources.keys() and self._is_other_data(sources["root"], sources["table"]):
             self.findings.note(f"{sources['root']} has no image of {sources['table']}, so its class folders are read.")
+            samples = self._find_in_folders(sources["root"], splits)
+        elif training and chosen not in (None, "table"):
+            raise UserError(f"--data.labels_from is {chosen}, but a table is given. Leave out one of the two.")
         else:
-            return super()._find(sources, splits)
-        samples, split_folders = folders.class_folders(sources["root"], splits, self.findings)
-        if "train" in split_folders:
+            if not training:
+                layouts.warn_of_own_table(sources, self.findings)
+            samples = super()._find(sources, splits)
+        if training and chosen is None and not self._many:
+            plausibility.question_labels(samples, self.findings)
+        return samples
+
+    def _find_under(self, root: Path, splits: set[str]) -> list[Sample]:
+        chosen, training = self.hparams["labels_from"], "train" in splits
+        known = [] if training else self._model_classes or []
+        root = layouts.unwrapped(root, self.findings, known)
+        if chosen not in (None, "table") and not training:
+            return self._find_in_folders(root, splits)
+        names = layouts.class_folder_names(root)
+        in_folders = not set(names).isdisjoint(known) or (len(names) > 1 and not plausibility.are_storage(names))
+        columns = [option for option in ("label", "group", "image_column") if self.hparams[option] is not None]
+        needs_table = chosen == "table" or bool(columns)
+        wants_table = chosen == "table" or (chosen is None and (needs_table or not in_folders))
+        if wants_table and (tables := layouts.label_tables(root, splits, self._format, self.findings)):
+            return layouts.split_by_folder(super()._find(tables, splits), root)
+        # A table's classifier can be scored on class folders, though its checkpoint remembers the columns.
+        if needs_table and (training or not in_folders):
+            asked = f"--data.{columns[0]} names a column" if columns else "--data.labels_from is table"
+            raise UserError(f"{asked}, so it needs --data.table.")
+        samples = self._find_in_folders(root, splits)
+        if training and chosen is None:
+            plausibility.question_folders(root, samples, self._format, self.findings)
+        return samples
+
+    def _find_in_folders(self, root: Path, splits: set[str]) -> list[Sample]:
+        chosen = self.hparams["labels_from"]
+        samples, split_folders = folders.class_folders(root, splits, chosen, self.findings)
+        if "train" in split_folders and chosen not in ("inner_folders", "names"):
             self._found_names.append(folders.class_names(split_folders["train"]))
         return samples
 
@@ -116,14 +154,18 @@ class ImageFolderDataModule(ImageDataModule):
         if set(classes).isdisjoint(name for top in tops for name in folders.class_names(top)):
             return False
         try:
-            listing = read_table(table, root, self._format, Findings())
+            listing = read_table(table, root, self._format, Findings(), search=False)
         except UserError:
             return True
         return not any((sample := listing.sample(row)) and sample.path.is_relative_to(root) for row in listing.rows)
 
     def _samples_in(self, table: Table, first: bool) -> list[Sample]:
         options = self.hparams
-        flags, samples = read_classes(table, options["label"], options["group"], self._many, options["label_separator"])
+        label = options["label"]
+        if table.path.name == layouts.ROBOFLOW_TABLE and label is None:
+            self._from_roboflow, label = True, [table.name(column) for column in table.spare_columns(None)]
+            label = [name for name in label if name != options["group"]]
+        flags, samples = read_classes(table, label, options["group"], self._many, options["label_separator"])
         if first:
             self._flag_columns = flags
         return samples

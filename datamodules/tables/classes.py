@@ -1,5 +1,6 @@
 """Read a table's class labels."""
 
+import json
 import re
 import unicodedata
 
@@ -8,12 +9,14 @@ from datamodules.tables.grid import Row
 from datamodules.tables.table import Table, folded
 from datamodules.vision.sample import Sample
 from lit_tasks.errors import UserError, listed
+from schedule_model.text import unique_keys
 
 _LABEL_HEADER = re.compile(r"labels?|class(es)?|class[ _]?name|category|categories|tags?|target")
 _NO_VALUE = re.compile(r"n/a|nan|<na>|null|#n/a|#(div/0|value|ref|num|null)!|#name\?|\?")
 # A list, tuple, set or array of texts, as Python, JSON or NumPy prints one.
 _QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\"""")
 _SEQUENCE = re.compile(rf"[\[({{](?:\s*(?:{_QUOTED.pattern}),?)*\s*[\])}}]")
+_OBJECT = re.compile(r"""\[?\s*\{\s*["'][^"']*["']\s*:""")
 _FLAGS = {"1": True, "1.0": True, "true": True, "yes": True, "0": False, "0.0": False, "false": False, "no": False}
 
 
@@ -92,11 +95,17 @@ def _written(table: Table, row: Row, column: int, many: bool | None, separator: 
     if _NO_VALUE.fullmatch(folded(cell)) or not (cell or many):
         table.cell_fault(row, column, f"{cell!r} is no label" if cell else "the label is empty")
         return None
-    if many is None and (re.search("[;|]", cell) or _SEQUENCE.fullmatch(cell)):
+    choices = None
+    if _OBJECT.match(cell) and (choices := _choices(cell)) is None:
+        table.cell_fault(row, column, f"{cell[:60]!r} is an annotation of another kind, not a class or a list of them")
+        return None
+    if many is None and (len(choices) > 1 if choices else re.search("[;|]", cell) or _SEQUENCE.fullmatch(cell)):
         raise UserError(
             f"{table.where(row)}: {cell!r} looks like several labels. Set --data.multi_label to true if it is, "
             "or to false if it is one class's name."
         )
+    if choices is not None:
+        return choices
     if not many:
         return [cell]
     if _SEQUENCE.fullmatch(cell):
@@ -105,6 +114,19 @@ def _written(table: Table, row: Row, column: int, many: bool | None, separator: 
     return [
         name for part in (bare.split(separator) if separator else re.split("[;|,]", bare)) if (name := part.strip())
     ]
+
+
+def _choices(cell: str) -> list[str] | None:
+    """Read Label Studio's {"choices": ["cat", "dog"]}."""
+    try:
+        names = json.loads(cell, object_pairs_hook=unique_keys)["choices"]
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        return None
+    names = [unicodedata.normalize("NFC", name).replace("\u00a0", " ").strip() for name in names]
+    broken = any(unicodedata.category(character) in ("Cc", "Cs") for character in "".join(names))
+    return None if broken or not all(names) else names
 
 
 def warn_of_similar_names(samples: list[Sample], findings: Findings) -> None:

@@ -2,17 +2,18 @@
 
 import csv
 import io
+import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 
-from datamodules.findings import Findings
 from datamodules.tables.finder import ImageFinder
+from datamodules.tables.records import is_json, read_records
 from lit_tasks.errors import UserError, first_line, install_hint, listed
 from lit_tasks.files import read_limited, without_formula_guard
 from lit_tasks.media.images import EXTENSIONS, is_image_name
@@ -20,6 +21,7 @@ from schedule_model.text import decode
 
 MAX_MEGABYTES = 512
 MAX_COLUMNS = 20_000
+MAX_JSON_CELLS = 50_000_000
 _SAMPLED_ROWS = 300
 _SPACES = " "
 _SEPARATORS = ("\t", ";", "|", ",", _SPACES)
@@ -29,7 +31,7 @@ _SWALLOWED_ROW = re.compile(rf"\n.*(?:{_EXTENSION})\b", re.IGNORECASE)
 
 
 class Exact(str):
-    """A number that a workbook stored as one, so that its point is a decimal point in any locale."""
+    """A number that a workbook or JSON stored as one, so that its point is a decimal point in any locale."""
 
     __slots__ = ()
 
@@ -45,24 +47,30 @@ class Row:
 
 @dataclass
 class Grid:
-    """The rows that are not blank, and the separator between their cells (None in a workbook)."""
+    """The rows that are not blank, and the separator between their cells (None in a workbook or JSON)."""
 
     rows: list[Row]
     separator: str | None
+    starts_with_header: bool = False
 
 
-def read_grid(path: Path, finder: ImageFinder, encoding: str | None, sheet: str | None, findings: Findings) -> Grid:
+def read_grid(
+    path: Path, finder: ImageFinder, encoding: str | None, sheet: str | None, note: Callable[[str], None]
+) -> Grid:
     data = read_limited(path, MAX_MEGABYTES, "table")
     if data.startswith(b"\xd0\xcf\x11\xe0"):
         raise UserError(f"{path} is an old or password-protected workbook. Save it as .xlsx or CSV.")
     if data.startswith(b"PK\x03\x04"):
-        grid = _workbook(data, path, finder, sheet, findings)
+        grid = _workbook(data, path, finder, sheet, note)
     elif sheet is not None:
         raise UserError(f"--data.sheet is set, but {path} is not a workbook.")
     else:
-        text = decode(data, path, encoding, "--data.encoding", findings.note)
-        separator = _separator(text, finder)
-        grid = Grid(list(_text_rows(text, separator, path)), separator)
+        text = decode(data, path, encoding, "--data.encoding", note)
+        if is_json(path, text):
+            grid = _json_grid(text, path)
+        else:
+            separator = _separator(text, finder)
+            grid = Grid(list(_text_rows(text, separator, path)), separator)
     if any(len(row.cells) > MAX_COLUMNS for row in grid.rows):
         raise UserError(f"{path} has more than {MAX_COLUMNS:,} columns, which is the limit.")
     return grid
@@ -123,7 +131,33 @@ def _separator(text: str, finder: ImageFinder) -> str:
     return max(_SEPARATORS, key=lambda separator: _evidence(_text_rows(text, separator), finder))
 
 
-def _workbook(data: bytes, path: Path, finder: ImageFinder, sheet: str | None, findings: Findings) -> Grid:
+def _json_grid(text: str, path: Path) -> Grid:
+    keys: dict[str, None] = {}
+    rows: list[Row] = []
+    for line, record in read_records(text, path, Exact):
+        keys.update(dict.fromkeys(record))
+        if len(keys) * len(rows) > MAX_JSON_CELLS:
+            raise UserError(f"{path} has more than {MAX_JSON_CELLS:,} cells (rows times keys), which is the limit.")
+        if any(cells := [_json_cell(record.get(key)) for key in keys]):
+            rows.append(Row(line, cells))
+    first = rows[0].cells if rows else []
+    nested = any(re.search(rf'(?:{_EXTENSION})"', cell, re.IGNORECASE) for cell in first)
+    if any(map(is_image_name, keys)) or (nested and not any(map(is_image_name, first))):
+        raise UserError(
+            f'{path} is not a table, which has one flat object for each image: {{"image": "1.jpg", "label": "cat"}}. '
+            "From Label Studio, export JSON-MIN or CSV."
+        )
+    return Grid(rows and [Row(1, [_json_cell(key) for key in keys]), *rows], None, starts_with_header=True)
+
+
+def _json_cell(value: object) -> str:
+    if value is None or isinstance(value, Exact):
+        return value or ""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return _clean(text.encode(errors="backslashreplace").decode())  # JSON can spell half of a surrogate pair
+
+
+def _workbook(data: bytes, path: Path, finder: ImageFinder, sheet: str | None, note: Callable[[str], None]) -> Grid:
     if find_spec("openpyxl") is None:
         raise UserError(f"{path} is a workbook. Save it as CSV, or {install_hint('openpyxl', 'excel')}.")
     from datamodules.tables.workbook import Workbook
@@ -147,7 +181,7 @@ def _workbook(data: bytes, path: Path, finder: ImageFinder, sheet: str | None, f
         raise UserError(f"{path} is not a readable .xlsx workbook ({first_line(error)}). Save it as CSV.") from error
     if len(names) > 1:
         others = f" {listed(with_images[1:])} list images too; --data.sheet chooses." if with_images[1:] else ""
-        findings.note(f"{path.name} is read from the sheet '{chosen}'.{others}")
+        note(f"{path.name} is read from the sheet '{chosen}'.{others}")
     return Grid(rows, None)
 
 

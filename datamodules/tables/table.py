@@ -1,5 +1,6 @@
 """Find a table's header, its column of images, and the other columns by name."""
 
+import os
 import re
 import unicodedata
 from collections import Counter
@@ -8,17 +9,20 @@ from pathlib import Path
 
 from datamodules.findings import Findings
 from datamodules.split_names import SPLIT_NAMES
-from datamodules.tables.finder import ImageFinder
-from datamodules.tables.grid import Row, read_grid
+from datamodules.tables import records
+from datamodules.tables.finder import UPLOAD, ImageFinder, SubfolderFinder
+from datamodules.tables.grid import Grid, Row, read_grid
 from datamodules.tables.numbers import readings
+from datamodules.vision.folders import refuse_archive
 from datamodules.vision.sample import Sample
 from lit_tasks.errors import UserError, listed, suggestion
 from lit_tasks.media.images import is_image_name
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm")
+_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xlsm", *records.SUFFIXES)
 _IMAGE_HEADER = re.compile(r"image|img|photo|foto|pic|bild|file|datei|path|pfad|name|(\b|_)id\b|图|画像|文件|파일")
 _INDEX_HEADER = re.compile(r"|unnamed: 0|index|idx|#|no\.?|nr\.?|row|id")
 _SPLIT_HEADERS = ("split", "set", "subset", "partition")
+_LABEL_STUDIO_HEADERS = {"annotation_id", "annotator", "created_at", "updated_at", "lead_time", "id", "agreement"}
 _SAMPLED_ROWS = 1000
 
 
@@ -40,14 +44,34 @@ def folded(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
-def read_table(path: Path, root: Path | None, format: TableFormat, findings: Findings) -> "Table":
+def read_table(path: Path, root: Path | None, format: TableFormat, findings: Findings, search: bool = True) -> "Table":
+    """With `search`, a table none of whose images is where it says is tried against the subfolders."""
+    refuse_archive(path)
     if root is not None and not root.is_dir():
+        refuse_archive(root)
         raise UserError(f"--data.root {root} is not a folder.")
     finder = ImageFinder(path.parent, root)
-    grid = read_grid(path, finder, format.encoding, format.sheet, findings)
+    notes: list[str] = []
+    grid = read_grid(path, finder, format.encoding, format.sheet, notes.append)
+    # A pipe cannot be read again.
+    if search and path.is_file() and not any(finder.find(cell) for row in _spread(grid.rows) for cell in row.cells):
+        finder, notes = SubfolderFinder(path, root), []
+        grid = read_grid(path, finder, format.encoding, format.sheet, notes.append)
+    for note in notes:
+        findings.note(note)
     if not grid.rows:
         raise UserError(f"The table {path} is empty.")
-    return Table(path, grid.rows, grid.separator, finder, format.image_column, findings)
+    table = Table(path, grid, finder, format.image_column, findings)
+    if isinstance(finder, SubfolderFinder):
+        folders = sorted({str(image.parent) for _, image in table.some_images()})
+        names = (Path(os.path.relpath(folder, root or path.parent)).as_posix() for folder in folders)
+        if folders:
+            findings.note(f"The images of {path.name} are found in {listed(names, 5)}.")
+    return table
+
+
+def _spread(rows: list[Row]) -> list[Row]:
+    return rows[:: max(len(rows) // _SAMPLED_ROWS, 1)] + rows[:50]
 
 
 class Table:
@@ -57,22 +81,22 @@ class Table:
         header: The columns' names; empty if the table has none.
         rows: The rows of data.
         image_column: The place of the column of images, from 0.
-        separator: What parts the cells; None in a workbook.
+        separator: What parts the cells; None in a workbook or JSON.
     """
 
     def __init__(
         self,
         path: Path,
-        rows: list[Row],
-        separator: str | None,
+        grid: Grid,
         finder: ImageFinder,
         image_column: str | None,
         findings: Findings,
     ) -> None:
-        self.path, self.separator, self.findings, self._finder = path, separator, findings, finder
-        self.header: list[str] = []
-        self.image_column = self._choose_image_column(rows, image_column)
-        self.rows = self._take_header(rows)
+        self.path, self.separator, self.findings, self._finder = path, grid.separator, findings, finder
+        self.header: list[str] = grid.rows[0].cells if grid.starts_with_header else []
+        self.image_column = self._choose_image_column(grid.rows, image_column)
+        self.rows = grid.rows[1:] if grid.starts_with_header else self._take_header(grid.rows)
+        self._uploads: dict[Path, str] = {}
         filled = Counter(column for row in self.rows for column, cell in enumerate(row.cells) if cell)
         self._width = max(self._usual_width(filled), self.image_column + 1)
         self._filled = sorted(column for column in filled if column < self._width)
@@ -95,7 +119,7 @@ class Table:
         return width
 
     def _choose_image_column(self, rows: list[Row], wanted: str | None) -> int:
-        sample = rows[:: max(len(rows) // _SAMPLED_ROWS, 1)] + rows[:50]
+        sample = _spread(rows)
         width = max(len(row.cells) for row in sample)
         # One stray cell far to the right must not make every row that wide.
         columns: list[list[str]] = [[] for _ in range(width)]
@@ -114,6 +138,8 @@ class Table:
             among = [c for c in full if files[c]] or full or range(width)
             most = max(files[c] for c in among)
             candidates = [c for c in among if files[c] >= 0.8 * most]
+            # Beside a column of files, addresses say only where those came from.
+            candidates = [c for c in candidates if not any("://" in cell for cell in columns[c])] or candidates
         if not files[candidates[0]]:
             raise self._no_images(rows, candidates[0])
         if len(candidates) > 1:
@@ -228,12 +254,19 @@ class Table:
     def spare_columns(self, group: int | None) -> list[int]:
         """List the columns that could hold labels: not the images, the split, the group or a row counter."""
         spare = [c for c in self._filled if c not in (self.image_column, self._split_column, group)]
+        if self.has("annotation_id") and self.has("lead_time"):
+            spare = [column for column in spare if self.name(column) not in _LABEL_STUDIO_HEADERS]
         return [column for column in spare if not self._counts_rows(column)]
 
     def _counts_rows(self, column: int) -> bool:
         if not self.header or not _INDEX_HEADER.fullmatch(folded(Row(0, self.header)[column])):
             return False
         return len({row[column] for row in self.rows}) * 2 > len(self.rows)
+
+    def some_images(self) -> list[tuple[Row, Path]]:
+        """Return rows from all over the table with their images, leaving out those that have none or several."""
+        found = ((row, self._finder.find(row[self.image_column])) for row in _spread(self.rows))
+        return list({images[0]: (row, images[0]) for row, images in found if len(images) == 1}.values())
 
     def where(self, row: Row) -> str:
         return f"{self.path.name}, line {row.line}"
@@ -252,7 +285,11 @@ class Table:
         elif not found:
             problem = f"there is no image {cell}" if cell.isprintable() else f"there is no image {cell!r}"
         elif len(found) > 1:
-            problem = f"{cell} could be any of {listed(path.name for path in found)}"
+            apart = len({path.parent for path in found}) > 1
+            names = listed((f"{path.parent.name}/{path.name}" if apart else path.name for path in found), 5)
+            problem = f"{cell} could be any of {names}" + ("; --data.root chooses a folder" if apart else "")
+        elif UPLOAD.search(cell) and (other := self._uploads.setdefault(found[0], cell)) != cell:
+            problem = f"{cell} and {other} were uploaded under one name, and {found[0].name} could be either"
         elif self._split_column is not None and split is None:
             problem = f"its split {row[self._split_column]!r} is not train, val or test"
         elif group is not None and not row[group]:

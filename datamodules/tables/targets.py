@@ -1,11 +1,14 @@
 """Read a table's regression targets."""
 
+import math
 import re
 
 from datamodules.tables.numbers import marks_shown, read_numbers, readings
 from datamodules.tables.table import Table, folded
 from datamodules.vision.sample import Sample
 from lit_tasks.errors import UserError, listed
+
+_MISSING = re.compile(r"|n/?a|#n/a|<na>|nan|null|none|[-–—?]")
 
 
 def read_targets(
@@ -15,6 +18,7 @@ def read_targets(
     group: str | int | None,
     decimal: str | None,
     marks_seen: set[str],
+    missing_allowed: bool,
 ) -> tuple[list[str], list[Sample]]:
     """Return the targets' names and the good rows; the bad ones become faults.
 
@@ -25,6 +29,7 @@ def read_targets(
         group: The column of groups.
         decimal: The decimal mark, if the user named it.
         marks_seen: The decimal marks of the tables read before; this one's are added.
+        missing_allowed: Whether a row may lack some of its targets, which are then NaN.
     """
     group_column = None if group is None else table.column(group, "group")
     if wanted is not None:
@@ -49,12 +54,16 @@ def read_targets(
     samples = []
     for row, *cells in zip(table.rows, *values, strict=True):
         sample = table.sample(row, group_column)
-        for column, cell in zip(columns, cells, strict=True):
-            if isinstance(cell, str):
-                table.cell_fault(row, column, cell)
+        missing = [bool(_MISSING.fullmatch(folded(row[column]))) for column in columns]
+        for column, cell, absent in zip(columns, cells, missing, strict=True):
+            gap = absent and not all(missing)
+            if isinstance(cell, str) and not (gap and missing_allowed):
+                remedy = "; --data.missing_targets true learns from the row's other targets" if gap else ""
+                table.cell_fault(row, column, cell + remedy)
                 sample = None
         if sample is not None:
-            sample.label = tuple(cells)
+            # Always the same NaN, so that two rows with the same gaps have equal labels.
+            sample.label = tuple(math.nan if absent else cell for cell, absent in zip(cells, missing, strict=True))
             samples.append(sample)
     return expected or names, samples
 

@@ -63,11 +63,16 @@ def test_a_legacy_encoding_is_reported():
     assert data.targets == ["重量"] and "GBK" in data.findings.notes[0]
 
 
-@pytest.mark.parametrize(("name", "shown"), [("other-machine.csv", r"D:\\lab\\photos\\001.png"), ("stems.csv", "001")])
-def test_tables_that_need_the_image_folder(name, shown):
-    with pytest.raises(UserError, match=rf"{shown} on line 2.*--data\.root"):
-        read(TABLES / name)
-    assert read(TABLES / name, root=TABLES / "photos")[0] == SIX
+def test_paths_from_another_computer_need_the_image_folder():
+    with pytest.raises(UserError, match=r"D:\\lab\\photos\\001.png on line 2.*--data\.root"):
+        read(TABLES / "other-machine.csv")
+    assert read(TABLES / "other-machine.csv", root=TABLES / "photos")[0] == SIX
+
+
+def test_bare_ids_are_found_in_the_image_folder_or_below_the_table():
+    assert read(TABLES / "stems.csv", root=TABLES / "photos")[0] == SIX
+    rows, data = read(TABLES / "stems.csv")
+    assert rows == SIX and "are found in 'photos'" in data.findings.notes[0]
 
 
 @pytest.mark.parametrize(
