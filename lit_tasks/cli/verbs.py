@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+from pathlib import Path
 from typing import Any
 
 from lit_tasks import recipes
@@ -10,7 +11,7 @@ from lit_tasks.errors import UserError
 from lit_tasks.files import as_path, check_outputs, spare_inputs
 
 TRUST_HELP = "import the classes that the checkpoint or its run names, though no `fit` of yours has used them"
-_FORMATS = "{onnx,safetensors,state-dict,jetson,academicodec,gpt-sovits,merged}"
+_FORMATS = "{onnx,onnx-int8,safetensors,state-dict,jetson,academicodec,gpt-sovits,merged}"
 
 
 def describe(verb: str) -> str:
@@ -33,6 +34,7 @@ def export(verb: str, options: list[str]) -> None:
     parser.add_argument("--format", required=True, metavar=_FORMATS, help="or one that your own task adds")
     parser.add_argument("--output", type=as_path, required=True, help="a file, or a folder for a format of several")
     parser.add_argument("--opset", type=int, help="the ONNX opset; by default 18, and for jetson the oldest that works")
+    parser.add_argument("--input", help="for onnx-int8: a folder tree of photos; by default the validation data")
     parser.add_argument(
         "--plain_keys", action="store_true", default=None, help="for academicodec: leave out the 'module.' prefix"
     )
@@ -52,7 +54,8 @@ def export(verb: str, options: list[str]) -> None:
         if formats := getattr(module, "export_formats", ()):
             check_choice("format", args.format, formats)
         write = module.export if formats else functools.partial(own_module.export, module)
-        extras, further = _given(args, "opset", "plain_keys"), list(inspect.signature(write).parameters.values())[3:]
+        extras = _given(args, "opset", "input", "plain_keys")
+        further = list(inspect.signature(write).parameters.values())[3:]
         for name in extras.keys() - {each.name for each in further}:
             parser.error(f"--{name} does not apply to a {type(module).__name__}")
         if rest:
@@ -61,7 +64,25 @@ def export(verb: str, options: list[str]) -> None:
                 own.add_argument(f"--{each.name}", type=Any if each.annotation is each.empty else each.annotation)
             extras |= _given(own.parse_args(rest), *(each.name for each in further))
         spare_inputs(output_path(args.output), [args.ckpt_path])
+        if args.format == "onnx-int8" and args.input is None:
+            _import_data_class(args.ckpt_path, args.trust_code, cleanup)
         print(*write(args.format, args.output, args.ckpt_path, **extras), sep="\n")
+
+
+def _import_data_class(path: Path, trusts_code: bool, cleanup: contextlib.ExitStack) -> None:
+    """A task reads a checkpoint's data only through a class that is ours, or that has been imported."""
+    from lit_tasks import trust
+    from lit_tasks.checkpoint import ENTRY, declared
+    from lit_tasks.cli.arguments import find_users_modules
+    from lit_tasks.weights import read_tensors
+
+    name = read_tensors(path).get(ENTRY, {}).get("data_class_path")
+    if name is not None and not trust.is_harmless(name):
+        if not trusts_code:
+            trust.require([name], path)
+        find_users_modules([name], cleanup)
+        with contextlib.suppress(ImportError, AttributeError, ValueError):  # the task then asks for --input
+            declared(name)
 
 
 def import_(verb: str, options: list[str]) -> None:
