@@ -65,7 +65,7 @@ class ImageTableDataModule(ImageDataModule):
         if not sources:
             raise UserError(ask)
         if sources.keys() != {"root"}:
-            if not self._fitting:
+            if "train" not in splits:
                 layouts.warn_of_own_table(sources, self.findings)
             return super()._find(sources, splits)
         root = layouts.unwrapped(sources["root"], self.findings)

@@ -146,3 +146,5 @@ def warn_of_similar_names(samples: list[Sample], findings: Findings) -> None:
             findings.warn(f"'NA' at {sample} is taken as a class. If it means a missing label, empty the cell.")
         if "," in name and all(part.strip() in first_use for part in name.split(",")):
             findings.warn(f"{name!r} at {sample} is taken as one class. For several, set --data.multi_label true.")
+        elif sample.line and " " in name and all(word in first_use for word in name.split()):
+            findings.warn(f"{name!r} at {sample} is taken as one class. For several, set --data.label_separator ' '.")

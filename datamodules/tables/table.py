@@ -97,6 +97,8 @@ class Table:
         self.image_column = self._choose_image_column(grid.rows, image_column)
         self.rows = grid.rows[1:] if grid.starts_with_header else self._take_header(grid.rows)
         self._uploads: dict[Path, str] = {}
+        # The tables in train/ and val/ often have one name.
+        self._shown = f"{path.parent.name}/{path.name}" if path.parent.name.lower() in SPLIT_NAMES else path.name
         filled = Counter(column for row in self.rows for column, cell in enumerate(row.cells) if cell)
         self._width = max(self._usual_width(filled), self.image_column + 1)
         self._filled = sorted(column for column in filled if column < self._width)
@@ -255,7 +257,7 @@ class Table:
         """List the columns that could hold labels: not the images, the split, the group or a row counter."""
         spare = [c for c in self._filled if c not in (self.image_column, self._split_column, group)]
         if self.has("annotation_id") and self.has("lead_time"):
-            spare = [column for column in spare if self.name(column) not in _LABEL_STUDIO_HEADERS]
+            spare = [column for column in spare if folded(self.name(column)) not in _LABEL_STUDIO_HEADERS]
         return [column for column in spare if not self._counts_rows(column)]
 
     def _counts_rows(self, column: int) -> bool:
@@ -269,7 +271,7 @@ class Table:
         return list({images[0]: (row, images[0]) for row, images in found if len(images) == 1}.values())
 
     def where(self, row: Row) -> str:
-        return f"{self.path.name}, line {row.line}"
+        return f"{self._shown}, line {row.line}"
 
     def cell_fault(self, row: Row, column: int, problem: str) -> None:
         self.findings.fault(f"{self.where(row)}, column '{self.name(column).removeprefix('column ')}': {problem}")

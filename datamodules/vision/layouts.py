@@ -2,6 +2,7 @@
 
 import filecmp
 from collections.abc import Collection, Iterator
+from itertools import islice
 from pathlib import Path
 
 from datamodules.findings import Findings
@@ -43,7 +44,7 @@ def unwrapped(root: Path, findings: Findings, classes: Collection[str] = ()) -> 
     top = root
     for _ in range(_MOST_WRAPPERS):
         inner = subfolders(top)
-        inner = [folder for folder in inner if has_images(folder)] if len(inner) > 1 else inner
+        inner = list(islice(filter(has_images, inner), 2)) if len(inner) > 1 else inner
         if len(inner) != 1 or inner[0].name.lower() in SPLIT_NAMES or readable_name(inner[0].name) in classes:
             break
         if any(is_image_name(entry.name) for entry in visible_entries(top)):

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from datamodules.findings import Findings
-from datamodules.split_names import split_in
+from datamodules.split_names import split_in, words_of
 from datamodules.tables.numbers import readings
 from datamodules.tables.table import TableFormat
 from datamodules.vision import layouts
@@ -20,18 +20,22 @@ _FEWEST_TO_JUDGE = 5
 
 
 def are_storage(names: Collection[str]) -> bool:
-    return bool(names) and all(map(is_storage_name, names))
+    """Whether the names say where files are kept, as `images` and `masks` do, or `xray_train` and `xray_test`."""
+    splits = set(map(split_in, names))
+    return bool(names) and (all(map(is_storage_name, names)) or (len(splits) > 1 and None not in splits))
 
 
 def question_folders(root: Path, samples: list[Sample], format: TableFormat, findings: Findings) -> None:
     classes = sorted({str(sample.label[0]) for sample in samples})
-    if are_storage(classes):
+    numbered = len(classes) > 1 and len({tuple(words_of(name)) for name in classes}) == 1  # test_1 and test_2
+    if classes and all(map(is_storage_name, classes)) and not numbered:
         raise UserError(
             f"{root} has no class folders: {listed(classes)} say where files are kept, not what they show. "
             f"{OTHER_LABELS} {_INSIST}"
         )
-    if odd := [name for name in classes if is_storage_name(name) and name.lower() not in _ALSO_CLASSES]:
-        findings.warn(f"{listed(odd)} is taken as a class, though named like a split or a store of files. {_INSIST}")
+    odd = [name for name in classes if is_storage_name(name) and name.lower() not in _ALSO_CLASSES]
+    if odd := classes if are_storage(classes) else odd:
+        findings.warn(f"named like a split or a store of files, but taken as a class: {listed(odd)}. {_INSIST}")
     _question_tables(root, samples, len(classes), format, findings)
     _question_nesting(samples, findings)
 
@@ -62,11 +66,11 @@ def _question_nesting(samples: list[Sample], findings: Findings) -> None:
     names = sorted(outer)
     if not are_storage(names) and len(names) > 1:
         # Folders that recur, as in site1/cat and site2/cat, are more likely the classes.
-        tell = findings.warn if any(len(classes) > 1 for classes in outer.values()) else findings.note
-        tell(
-            f"The class folders hold only other folders: {listed(names, 6)}. "
-            "To take those as the classes, set --data.labels_from inner_folders."
-        )
+        advice = f"{listed(names, 6)}. To take those as the classes, set --data.labels_from inner_folders."
+        if any(len(classes) > 1 for classes in outer.values()):
+            findings.warn(f"the class folders hold only other folders, whose names recur: {advice}")
+        else:
+            findings.note(f"The class folders hold only other folders: {advice}")
     elif len(set(map(split_in, names)) - {None}) > 1:
         findings.warn(
             f"{listed(names)} inside the class folders are not taken as splits, so their photos are mixed. "

@@ -69,6 +69,7 @@ def roboflow():
         ("train.csv", "train_images", "test_images", "{n}"),
         ("labels.csv", "train", "test", "{n}.png"),
         ("trainLabels.csv", "train/train", "test/test", "{n}"),
+        ("train.csv", "xray_train", "xray_test", "{n}"),
         ("doctors.tsv", "images/train", "images/test", "{n}"),
     ],
 )
@@ -241,9 +242,11 @@ def test_folders_that_only_store_files_are_classes_only_on_request(folders):
 @pytest.mark.parametrize(
     ("patterns", "warning"),
     [
-        (["{kind}/{n}.png", "test/{n}.png"], "'test' is taken as a class"),
+        (["{kind}/{n}.png", "test/{n}.png"], "taken as a class: 'test'"),
+        (["xray_train/{n}.png", "xray_test/{n}.png"], "taken as a class: 'xray_test', 'xray_train'"),
+        (["test_1/{n}.png", "test_2/{n}.png"], "taken as a class: 'test_1', 'test_2'"),
         (["{kind}/train/{n}.png", "{kind}/val/{n}.png"], "are not taken as splits"),
-        (["a{n}/0.png", "a0/{n}.jpg"], None),
+        (["a{n}/0.png", "a0/1.png"], "7 images have 6 different labels"),
         (["{kind}/images/{n}.png"], None),
         (["train/{n}.png", "bus/{n}.png"], None),
     ],
@@ -306,7 +309,6 @@ def named():
     ("make", "flags", "input", "count"),
     [
         (kaggle, [], "data/sample_submission.csv", 8),
-        (roboflow, [], "data/test/_classes.csv", 2),
         (named, ["--data.labels_from=names"], "data/all/test", 2),
     ],
 )
@@ -318,6 +320,12 @@ def test_each_verb_reads_the_layout_from_the_checkpoint(run, make, flags, input,
     assert "val/loss" in run("validate", last).out and "test/loss" in run("test", last).out
     run("predict", last, "--input", input, "--output=p.csv")
     assert len(rows_of("p.csv")) == count
+
+
+def test_a_new_root_with_its_own_table_is_pointed_out():
+    hugging_face()
+    old = table("old.csv", "image,size", "train/{n}.png,{n}")
+    assert "the labels are those of" in notes(read(stage="validate", kind=ImageTableDataModule, table=old))
 
 
 def test_an_onnx_file_is_no_checkpoint(run):

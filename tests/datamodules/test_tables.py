@@ -254,6 +254,8 @@ def test_doubtful_class_labels(table):
         read(table(labelled(["", "N/A", *"abab"])), ImageFolderDataModule)
     data = read(table(labelled(["Red", "red", "red", "blue", "blue", "blue"])), ImageFolderDataModule)[1]
     assert "spelt nearly alike" in data.findings.notes[1] and "line 2" in data.findings.notes[1]
+    data = read(table(labelled(["a b", *"ababa"])), ImageFolderDataModule)[1]
+    assert "--data.label_separator ' '" in data.findings.notes[1]
     with pytest.raises(UserError, match="the label is empty"):
         read(table(labelled([",a", ",b"] * 3, "image,label,site")), ImageFolderDataModule)
 
