@@ -79,7 +79,7 @@ def test_a_transformer_is_quantized_and_even_a_large_head_is_not(colours, opset)
     task.eval().export("onnx-int8", Path("model.onnx"), opset=opset, input=colours / "val")
     large = [tensor for tensor in onnx.load("model.onnx").graph.initializer if np.prod(tensor.dims) > 10_000]
     kinds = {(400 in tensor.dims, tensor.data_type == onnx.TensorProto.FLOAT) for tensor in large}
-    assert {(True, True), (False, False)} <= kinds and (True, False) not in kinds
+    assert kinds == {(True, True), (False, False)}  # the head in float, and the rest not
     np.testing.assert_allclose(*both(task, sorted((colours / "val").rglob("*.png"))), rtol=0.1)
 
 

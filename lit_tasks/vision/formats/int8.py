@@ -165,7 +165,7 @@ def _nodes_to_quantize(graph: Any) -> list[Any]:
                 layers.append(node)
     if not layers:
         raise UserError("This backbone has no convolution or linear layer to quantize. Use --format onnx.")
-    fewest = min(_FEWEST_WEIGHTS, max(sizes[node.input[1]] for node in layers))
+    fewest = min(_FEWEST_WEIGHTS, max(sizes[node.input[1]] for node in layers) // 8)  # less in a tiny network
     layers = [node for node in layers if sizes[node.input[1]] >= fewest]
     # Folded into its convolution, a ReLU leaves all 256 steps to the values that it keeps.
     convolved = {node.output[0] for node in layers if node.op_type == "Conv"}
