@@ -14,26 +14,31 @@ class Findings:
         notes: Everything else that the user was told, for the report.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
         self.skipped: list[str] = []
         self.notes: list[str] = []
         self._faults: list[str] = []
         self._warnings = 0
+
+    def _say(self, message: str) -> None:
+        if not self._quiet:
+            say(message)
 
     def fault(self, message: str) -> None:
         self._faults.append(message)
 
     def note(self, message: str) -> None:
         self.notes.append(message)
-        say(message)
+        self._say(message)
 
     def warn(self, message: str) -> None:
         self.notes.append(f"Warning: {message}")
         self._warnings += 1
         if self._warnings <= _MOST_WARNINGS_PRINTED:
-            say(self.notes[-1])
+            self._say(self.notes[-1])
         elif self._warnings == _MOST_WARNINGS_PRINTED + 1:
-            say("There are further warnings; the run's report lists them all.")
+            self._say("There are further warnings; the run's report lists them all.")
 
     def settle(self, skip: bool) -> None:
         """Stop with every fault found so far, or with `skip`, say that they are left out."""
@@ -45,4 +50,4 @@ class Findings:
             )
         if faults:
             self.skipped += faults
-            say(f"Skipping {len(faults)} input(s):{lines}")
+            self._say(f"Skipping {len(faults)} input(s):{lines}")

@@ -38,6 +38,7 @@ class Task(SavedOptions, lightning.LightningModule, ABC):
     default_datamodule: ClassVar[str | None] = None
     prediction_writer: ClassVar[Any] = None
     report_sections: ClassVar[tuple[Any, ...]] = ()
+    test_report_sections: ClassVar[tuple[Any, ...]] = ()
     fit_callbacks: ClassVar[tuple[Any, ...]] = ()
     importers: ClassVar[Mapping[str, Any]] = {}
     config_importers: ClassVar[tuple[Any, ...]] = ()
@@ -252,6 +253,10 @@ class Task(SavedOptions, lightning.LightningModule, ABC):
         best = self.best["scores"][self.monitor]
         return self.later_wins_ties if value == best else (value > best) == self.higher_is_better
 
+    def warnings_about(self, scores: Metrics, review: dict[str, Any], stage: str) -> list[str]:
+        """Say why the best validation, or a test, should not be trusted, and what to try."""
+        return []
+
     def epoch_label(self) -> str:
         return f"Epoch {self.current_epoch}"
 
@@ -299,7 +304,7 @@ class Task(SavedOptions, lightning.LightningModule, ABC):
         if self.fitting:
             contract.refuse_conflicts(self, checkpoint)
             contract.require_resumable(checkpoint)
-        else:
+        if not (self.fitting and entry.get("imported")):
             self.trained_on = entry["trained_on"]
         if self.blueprint != entry["blueprint"]:
             self.rebuild(entry["blueprint"])

@@ -14,7 +14,8 @@ from schedule_model.errors import UserError
 
 CONFIG, CHECKPOINTS, LOGS = "config.yaml", "checkpoints", "tensorboard"
 METRICS, REPORT, SPLIT = "metrics.json", "report.html", "split.csv"
-RUN_FILES = (CONFIG, METRICS, REPORT, SPLIT)
+SUSPECTS, TEST_REPORT = "suspects.csv", "test-report.html"
+RUN_FILES = (CONFIG, METRICS, REPORT, SPLIT, SUSPECTS, TEST_REPORT)
 # An export carries this somewhere near its start or its end.
 MARK = "lit_tasks"
 _SAMPLED_BYTES = 2**20

@@ -1,4 +1,4 @@
-"""Write a run's metrics.json, report.html and split.csv."""
+"""Write a run's metrics.json, report.html, split.csv and suspects.csv, and a test's report."""
 
 import json
 import re
@@ -8,13 +8,25 @@ from typing import Any
 
 import lightning
 
-from callbacks.report import page
+from callbacks import suspects
+from callbacks.report import images, page
 from lit_tasks.checkpoint import declared
 from lit_tasks.console import say
 from lit_tasks.device import hardware_of
 from lit_tasks.distributed import gather
 from lit_tasks.errors import UserError
-from lit_tasks.files import METRICS, REPORT, SPLIT, as_path, check_replaceable, is_run_folder, sample_of, write_text
+from lit_tasks.files import (
+    METRICS,
+    REPORT,
+    SPLIT,
+    SUSPECTS,
+    TEST_REPORT,
+    as_path,
+    check_replaceable,
+    is_run_folder,
+    sample_of,
+    write_text,
+)
 from lit_tasks.task import Task
 
 _SECONDS_BETWEEN_REPORTS = 60
@@ -27,6 +39,7 @@ class RunReport(lightning.Callback):
 
     def __init__(self) -> None:
         self._next_report = 0.0
+        self._warnings: list[str] = []
 
     def on_fit_start(self, trainer: Any, task: lightning.LightningModule) -> None:
         refusal = None
@@ -54,9 +67,32 @@ class RunReport(lightning.Callback):
             return
         if isinstance(task, Task) and task.best is not None:
             metrics, baseline = task.best["scores"], task.best["scores"].get(task.monitor.replace("val/", "baseline/"))
+            bar = page.error_bar(metrics, task.monitor)
             beside = "" if baseline is None else f"; {task.baseline_phrase} scores {baseline:.4g}"
-            say(f"Best {task.monitor}: {metrics[task.monitor]:.4g}, in epoch {metrics['epoch']}{beside}.")
+            say(f"Best {task.monitor}: {metrics[task.monitor]:.4g}{bar}, in epoch {metrics['epoch']}{beside}.")
+        elif isinstance(task, Task) and not sum(trainer.num_val_batches):
+            say("Nothing was validated, so there are no scores and no best.ckpt. The model is in last.ckpt.")
+        for warning in self._warnings:
+            say(f"Warning: {warning}")
         say(f"Report: {path}")
+
+    def on_test_end(self, trainer: Any, task: lightning.LightningModule) -> None:
+        if not (trainer.is_global_zero and isinstance(task, Task) and task.test_report_sections and task.last_review):
+            return
+        path, data = as_path(trainer.default_root_dir) / TEST_REPORT, trainer.datamodule
+        warnings = task.warnings_about(task.last_metrics, task.last_review, "test")
+        for warning in warnings:
+            say(f"Warning: {warning}")
+        scored = f"These are the scores of {trainer.ckpt_path or 'the model'} on the test data."
+        sections = [*map(page.warning, warnings), page.scores_section(task, task.last_metrics, "test", scored)]
+        sections += (page.Html(part) for make in task.test_report_sections for part in declared(make)(task, data))
+        try:
+            check_replaceable([path], [], _OUR_REPORT.search, "--trainer.default_root_dir")
+            write_text(path, _document(trainer, task, "test", sections))
+        except UserError as error:
+            say(f"Warning: there is no report. {error}")  # the scores are still of use
+        else:
+            say(f"Report: {path}")
 
     def on_exception(
         self, trainer: lightning.Trainer, task: lightning.LightningModule, exception: BaseException
@@ -79,6 +115,12 @@ class RunReport(lightning.Callback):
             return None
         folder, data = as_path(trainer.default_root_dir), trainer.datamodule
         sections = [page.paragraph(status, "status")] if status else []
+        self._warnings = task.warnings_about(task.best["scores"], task.best["review"], "val") if task.best else []
+        doubtful = suspects.suspects_of(task, data) if _lists_suspects(task, data) else None
+        if doubtful is not None:
+            write_text(folder / SUSPECTS, suspects.as_csv(doubtful))
+            self._warnings += suspects.warnings_of(doubtful, folder / SUSPECTS)
+        sections += map(page.warning, self._warnings)
         if task.best is None:
             sections.append(page.paragraph("No validation has finished, so there are no scores."))
         else:
@@ -87,13 +129,24 @@ class RunReport(lightning.Callback):
                 sections.append(page.curves_section(task))
             for make in task.report_sections if task.best["review"] else ():
                 sections += map(page.Html, declared(make)(task, data))
-        if (findings := getattr(data, "findings", None)) is not None:
-            sections.append(page.data_section(findings.notes, findings.skipped))
-        options = {"Model": task.current_options(), "Data": data.hparams if data else {}}
-        sections.append(page.settings_section(f"It ran on {hardware_of(trainer)}.", options))
-        write_text(folder / REPORT, page.document(f"{type(task).__name__}: {folder.absolute().name}", sections))
+        if doubtful is not None:
+            sections += images.suspects_sections(task, doubtful)
+        write_text(folder / REPORT, _document(trainer, task, folder.absolute().name, sections))
         self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
         return folder / REPORT
+
+
+def _document(trainer: Any, task: Task, title: str, sections: list[page.Html]) -> str:
+    data, closing = trainer.datamodule, []
+    if (findings := getattr(data, "findings", None)) is not None:
+        closing.append(page.data_section(findings.notes, findings.skipped))
+    options = {"Model": task.current_options(), "Data": data.hparams if data else {}}
+    closing.append(page.settings_section(f"It ran on {hardware_of(trainer)}.", options))
+    return page.document(f"{type(task).__name__}: {title}", sections + closing)
+
+
+def _lists_suspects(task: lightning.LightningModule, data: Any) -> bool:
+    return hasattr(task, "suspects") and hasattr(data, "near_copies")
 
 
 def _check_folder(folder: Path, task: lightning.LightningModule, data: Any) -> None:
@@ -104,5 +157,7 @@ def _check_folder(folder: Path, task: lightning.LightningModule, data: Any) -> N
     if getattr(data, "split_was_made", False):
         # A table cannot say whose it is, so it goes with the run beside it.
         recognisers[SPLIT] = lambda _: is_run_folder(folder) or _OUR_REPORT.search(sample_of(folder / REPORT))
+    if _lists_suspects(task, data):
+        recognisers[SUSPECTS] = lambda text: text.startswith(suspects.as_csv([]).encode())
     for name, is_ours in recognisers.items():
         check_replaceable([folder / name], inputs, is_ours, "--trainer.default_root_dir")

@@ -4,9 +4,14 @@ import io
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from callbacks.report.page import Html, number, paragraph, picture, plot, section, table, tag
+from callbacks.suspects import LABEL, Suspect, near_copies_of
+from lit_tasks.files import SUSPECTS
 from lit_tasks.media.images import UnreadableImage, read_image
 from lit_tasks.vision.classifier import ImageClassifier
+from lit_tasks.vision.metrics import WORST_SHOWN, Metrics
 from lit_tasks.vision.module import ImageTask
 
 _THUMBNAIL = 224
@@ -17,30 +22,88 @@ _MOST_PLOTS = 12
 
 def sections(task: ImageTask, data: Any) -> list[Html]:
     """Describe the best validation, with its photos if the data module can name them."""
-    samples = getattr(data, "samples", {}).get("val")
     assert task.best is not None
-    review, names = task.best["review"], task.names
+    choice = [section("Features", paragraph(task.choice_of_features))] if task.choice_of_features else []
+    return _described(task, task.best["scores"], task.best["review"], "val", data) + choice
+
+
+def test_sections(task: ImageTask, data: Any) -> list[Html]:
+    described = _described(task, task.last_metrics, task.last_review, "test", data)
+    return described + _near_copies(task, near_copies_of(data))
+
+
+def _described(task: ImageTask, scores: Metrics, review: dict[str, Any], stage: str, data: Any) -> list[Html]:
+    samples, names = getattr(data, "samples", {}).get(stage), task.names
     if isinstance(task, ImageClassifier):
         parts = [_outcomes(names, review) if task.multi_label else _confusion(names, review), _per_class(names, review)]
+        parts += [_thresholds(review["curves"], scores, stage)] if review.get("curves") else []
         title, captions = "Most confident mistakes", _mistakes(names, review)
     else:
-        parts = [_predicted_against_true(names, review, task)]
+        parts = [_predicted_against_true(names, review, task, scores, stage)]
         title, captions = "Worst predictions", _worst(names, review)
     if samples is not None:
-        shown = [_photo(samples[int(review["index"][row])], lines) for row, lines in captions]
-        parts.append(section(title, tag("div", *shown, class_="gallery") if shown else paragraph("There are none.")))
+        parts.append(section(title, _gallery([_photo(task, samples[int(review["index"][r])], c) for r, c in captions])))
     return parts
 
 
-def _photo(sample: Any, lines: Iterable[str]) -> Html:
+def suspects_sections(task: Any, suspects: list[Suspect]) -> list[Html]:
+    labels = [suspect for suspect in suspects if suspect.problem == LABEL]
+    shown = [
+        _photo(task, s.sample, [f"labelled {s.label or 'nothing'}", f"looks like {s.suggested or 'nothing'}"])
+        for s in labels[:WORST_SHOWN]
+    ]
+    if task.suspects is None:
+        content = [paragraph("They were not looked for. That is part of the probe, which --model.mode finetune skips.")]
+    else:
+        how = f"A head that had not seen them disagrees with {len(labels)} label(s). {SUSPECTS} lists them all."
+        content = [*([paragraph(how)] if labels else []), _gallery(shown)]
+    return [section("Likely wrong labels", *content), *_near_copies(task, [s for s in suspects if s.problem != LABEL])]
+
+
+def _near_copies(task: ImageTask, suspects: list[Suspect]) -> list[Html]:
+    pairs = [(suspect.sample, suspect.suggested) for suspect in suspects[: WORST_SHOWN // 2]]
+    shown = [
+        _photo(task, each, [f"pair {at}: {each.split or 'train'}"]) for at, pair in enumerate(pairs, 1) for each in pair
+    ]
+    return [section("Near-copies across splits", _gallery(shown))] if shown else []
+
+
+def _gallery(photos: list[Html]) -> Html:
+    return tag("div", *photos, class_="gallery") if photos else paragraph("There are none.")
+
+
+def _photo(task: ImageTask, sample: Any, lines: Iterable[str]) -> Html:
     try:
-        image = read_image(sample.path, at_least=_THUMBNAIL)
+        image = read_image(sample.path, _THUMBNAIL, task.preprocessing.white_level)
         image.thumbnail((_THUMBNAIL, _THUMBNAIL))
         image.save(data := io.BytesIO(), "JPEG", quality=85, comment=b"")
         shown = picture(data.getvalue(), "jpeg", sample.name)
     except UnreadableImage as error:
         shown = paragraph(f"The file {error.reason}.")
     return tag("figure", shown, tag("figcaption", *(tag("div", line) for line in lines), tag("small", sample.name)))
+
+
+def _thresholds(curves: dict[str, Any], scores: Metrics, stage: str) -> Html:
+    def curve(name: str) -> Html:
+        def draw(axes: Any) -> None:
+            recall, precision = curves[name].numpy().T
+            axes.step([0, *recall], [precision[0], *precision], color="#0969da")
+            if None not in (
+                chosen := [scores.get(f"{stage}/{key}_at_threshold/{name}") for key in ("recall", "precision")]
+            ):
+                axes.plot(*chosen, "o", mfc="none", ms=11, color="#1a7f37")
+            axes.set(title=name, xlabel="recall", ylabel="precision", xlim=(-0.04, 1.04), ylim=(-0.04, 1.04))
+
+        return plot(f"{name}: precision against recall", draw)
+
+    keys = ("auroc", "average_precision", "threshold", "precision_at_threshold", "recall_at_threshold")
+    rows = ([name, *(number(scores.get(f"{stage}/{key}/{name}")) for key in keys)] for name in curves)
+    return section(
+        "Precision and recall",
+        paragraph("The ring is the threshold on p(CLASS) with the best F1 in validation. The label column uses 0.5."),
+        *map(curve, list(curves)[:_MOST_PLOTS]),
+        table(("Class", "AUROC", "Average precision", "Threshold", "Precision there", "Recall there"), rows),
+    )
 
 
 def _mistakes(names: list[str], review: dict[str, Any]) -> list[tuple[int, list[str]]]:
@@ -97,11 +160,13 @@ def _per_class(names: list[str], review: dict[str, Any]) -> Html:
     return section("Each class", table(("Class", "Images", "Precision", "Recall"), rows))
 
 
-def _predicted_against_true(names: list[str], review: dict[str, Any], task: ImageTask) -> Html:
+def _predicted_against_true(
+    names: list[str], review: dict[str, Any], task: ImageTask, scores: Metrics, stage: str
+) -> Html:
     def scatter(place: int) -> Html:
         def draw(axes: Any) -> None:
             true, predicted = review["true"][:, place].numpy(), review["predicted"][:, place].numpy()
-            ends = [min(true.min(), predicted.min()), max(true.max(), predicted.max())]
+            ends = [np.nanmin([true, predicted]), np.nanmax([true, predicted])]
             axes.plot(ends, ends, color="#8c959f", lw=1)
             axes.scatter(true, predicted, 16, alpha=0.55, color="#0969da", lw=0, rasterized=len(true) > 2000)
             axes.set(title=names[place], xlabel="true", ylabel="predicted")
@@ -111,9 +176,9 @@ def _predicted_against_true(names: list[str], review: dict[str, Any], task: Imag
     parts = [scatter(place) for place in range(min(len(names), _MOST_PLOTS))]
     if len(names) > _MOST_PLOTS:
         parts.append(paragraph(f"The first {_MOST_PLOTS} of {len(names)} targets are drawn."))
-    if len(names) > 1 and task.best is not None:
-        keys = [*(f"val/{score}" for score in task.headline_metrics), "baseline/rmse"]
-        rows = ([name, *(number(task.best["scores"].get(f"{key}/{name}")) for key in keys)] for name in names)
+    if len(names) > 1:
+        keys = [*(f"{stage}/{score}" for score in task.headline_metrics), "baseline/rmse"]
+        rows = ([name, *(number(scores.get(f"{key}/{name}")) for key in keys)] for name in names)
         parts.append(table(["Target", *keys], rows))
     return section("Predicted against true", *parts)
 
@@ -121,6 +186,8 @@ def _predicted_against_true(names: list[str], review: dict[str, Any], task: Imag
 def _worst(names: list[str], review: dict[str, Any]) -> list[tuple[int, list[str]]]:
     def lines(row: int) -> list[str]:
         values = zip(names[:_MOST_PLOTS], review["predicted"][row].tolist(), review["true"][row].tolist(), strict=False)
-        return [f"{name}: said {number(predicted)}, is {number(true)}" for name, predicted, true in values]
+        return [
+            f"{name}: said {number(predicted)}, is {number(true)}" for name, predicted, true in values if true == true
+        ]
 
     return [(row, lines(row)) for row in review["worst"]]

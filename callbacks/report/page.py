@@ -37,7 +37,7 @@ _STYLE = """
   & .versions img { aspect-ratio: auto; height: 170px; object-fit: fill; display: block }
   & audio { width: 100%; height: 36px; margin-top: .3em }
   & small { color: #59636e; display: block }
-  & .status { background: #fff8c5; padding: .6em 1em }
+  & .status { background: #fff8c5; padding: .6em 1em; margin: .4em 0; overflow-wrap: anywhere }
   @media (max-width: 500px) { padding-inline: 0; font-size: 13px; & th, & td { padding-inline: .3em } }
 }
 """
@@ -117,18 +117,34 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
+def warning(message: str) -> Html:
+    return paragraph(f"Warning: {message}", "status")
+
+
+def error_bar(scores: Mapping[str, float], name: str) -> str:
+    if f"{name}_low" not in scores:
+        return ""
+    return f" (95% interval {number(scores[f'{name}_low'])} to {number(scores[f'{name}_high'])})"
+
+
 def metrics_section(task: Task) -> Html:
     assert task.best is not None
-    metrics = task.best["scores"]
+    scores = task.best["scores"]
+    best = f"The best checkpoint, by {task.monitor}, is from epoch {scores['epoch']} (step {scores['step']})."
+    return scores_section(task, scores, "val", best)
+
+
+def scores_section(task: Task, scores: Mapping[str, float], stage: str, introduction: str) -> Html:
     rows = [
         (
-            tag("td", f"val/{name}", tag("small", task.metric_meanings.get(re.sub(r"\d+_", "_", name), ""))),
-            *(number(metrics.get(f"{stage}/{name}")) for stage in ("val", "baseline")),
+            tag("td", f"{stage}/{name}", tag("small", task.metric_meanings.get(re.sub(r"\d+_", "_", name), ""))),
+            tag("td", number(scores.get(f"{stage}/{name}")), tag("small", error_bar(scores, f"{stage}/{name}")[2:-1])),
+            number(scores.get(f"baseline/{name}")),
         )
         for name in task.headline_metrics
     ]
-    best = f"The best checkpoint, by {task.monitor}, is from epoch {metrics['epoch']} (step {metrics['step']})."
-    return section("Scores", paragraph(best), table(("Score", "Best checkpoint", task.baseline_name), rows))
+    header = ("Score", "Best checkpoint" if stage == "val" else "Model", task.baseline_name)
+    return section("Scores", paragraph(introduction), table(header, rows))
 
 
 def curves_section(task: Task) -> Html:

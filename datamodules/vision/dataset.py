@@ -23,7 +23,7 @@ _MOST_THREADS = 8
 
 
 class ImageDataset(Dataset[dict[str, Any]]):
-    """Gives "image" as uint8 [3, size, size], "index", and "target" where there are targets."""
+    """Gives "image" as uint8 [3, size, size], "index", and "target" and "group" where there are targets."""
 
     def __init__(
         self,
@@ -33,6 +33,7 @@ class ImageDataset(Dataset[dict[str, Any]]):
         augmentation: Augmentation | None = None,
         plain_epochs: int = 0,
         cache_bytes: int = 0,
+        groups: torch.Tensor | None = None,
     ) -> None:
         """
         Args:
@@ -42,10 +43,11 @@ class ImageDataset(Dataset[dict[str, Any]]):
             augmentation: What training adds to it.
             plain_epochs: How many epochs at the start go without, because a probe is cached from them.
             cache_bytes: The room for decoded photos.
+            groups: A number for each file, which those that look alike share.
         """
         if augmentation is not None and (augmentation.patch_size or 0) > geometry.size:
             raise UserError(f"--data.patch_size is larger than the model's image size, {geometry.size}.")
-        self.targets, self.geometry = targets, geometry
+        self.targets, self.groups, self.geometry = targets, groups, geometry
         self.augmentation, self.plain_epochs = augmentation, plain_epochs
         # In one piece: a forked worker gets its own copy of every Python object that it looks at.
         self._names, self._bounds = bytearray(), array("q", [0])
@@ -78,8 +80,9 @@ class ImageDataset(Dataset[dict[str, Any]]):
             pixels = self._decoded(draw.item) if self._zoom is None else self.geometry.pixels(self._path(draw.item))
         if self._zoom is None and self._cache is not None:
             pixels = pixels.copy()  # they may still be the cache's own
-        target = {} if self.targets is None else {"target": self.targets[draw.item]}
-        return {"image": to_tensor(pixels), "index": draw.item} | target
+        columns = {"target": self.targets, "group": self.groups}
+        known = {name: column[draw.item] for name, column in columns.items() if column is not None}
+        return {"image": to_tensor(pixels), "index": draw.item} | known
 
     def __getitems__(self, draws: list[Draw]) -> list[dict[str, Any]]:
         def load(start: int) -> list[dict[str, Any]]:

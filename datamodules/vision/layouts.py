@@ -23,15 +23,6 @@ _MOST_TABLES = 20
 _MOST_WRAPPERS = 10
 
 
-class _Unheard(Findings):
-    """For a look at a file that may turn out not to be the table."""
-
-    def note(self, message: str) -> None:
-        pass
-
-    warn = note
-
-
 def unwrapped(root: Path, findings: Findings, classes: Collection[str] = ()) -> Path:
     """Step through the folders that hold only one other, which is neither a split nor one of the `classes`."""
     if not root.is_dir():
@@ -148,7 +139,7 @@ def _is_usual(path: Path) -> bool:
 
 def _quietly_read(path: Path, root: Path, format: TableFormat) -> Table | None:
     try:
-        return read_table(path, root, format, _Unheard())
+        return read_table(path, root, format, Findings(quiet=True))
     except (UserError, OSError):
         return None
 

@@ -1,5 +1,7 @@
 """What the two image data modules share: the check, the split, and the hand-over to the task."""
 
+import contextlib
+import copy
 import hashlib
 import json
 import math
@@ -13,13 +15,14 @@ import torch
 
 from datamodules.base import DataModule
 from datamodules.checking import hash_number
+from datamodules.findings import Findings
 from datamodules.tables.table import Table, TableFormat, is_table_name, read_table
-from datamodules.vision import check, folders
+from datamodules.vision import check, folders, look_alikes
 from datamodules.vision.augmentation import Augmentation
 from datamodules.vision.dataset import ImageDataset, collate
 from datamodules.vision.sample import PackedSamples, Sample
 from datamodules.vision.splits import make_split
-from lit_tasks.errors import UserError, check_range
+from lit_tasks.errors import UserError, check_range, listed
 from lit_tasks.files import PathLike, csv_text, write_text
 from lit_tasks.media.files import files_under
 from lit_tasks.media.images import is_image_name
@@ -28,6 +31,9 @@ from lit_tasks.vision.batches import Labels
 from lit_tasks.vision.preprocessing import Preprocessing
 
 _SPLITS_READ = {"fit": {"train", "val"}, "validate": {"val"}, "test": {"test"}}
+# What a stage reads only to find near-copies of its own photos.
+_SPLITS_COMPARED = {"fit": {"test"}, "validate": set(), "test": {"train", "val"}}
+_ORDER = {None: 0, "train": 0, "val": 1, "test": 2}
 _HOW_TO_GIVE = {
     "train": "a train/ folder, or --data.table",
     "val": "a val/ folder, or --data.val_table",
@@ -41,6 +47,7 @@ class ImageDataModule(DataModule):
     Attributes:
         samples: Each split's photos, after `setup`.
         split_was_made: Whether validation was cut from the training data.
+        near_copies: Each held-out photo that has a near-copy in an earlier split, that copy, and their similarity.
     """
 
     source_options = ("root", "table", "val_table", "test_table")
@@ -58,6 +65,7 @@ class ImageDataModule(DataModule):
         sheet: str | None = None,
         val_fraction: float = 0.2,
         split_seed: int = 0,
+        train_on_all: bool = False,
         skip_bad: bool = False,
         vertical_flip: bool = False,
         jitter: float = 0.0,
@@ -79,6 +87,7 @@ class ImageDataModule(DataModule):
             sheet: The sheet of a workbook; by default the first that names images.
             val_fraction: The share that a made split holds out.
             split_seed: Seeds that split. It is apart from `seed`, so that runs share a validation set.
+            train_on_all: Train on the validation photos too, once the settings are chosen. There are then no scores.
             skip_bad: Leave out damaged files, bad rows, and training copies of validation images.
             vertical_flip: Turn half of the training photos upside down.
             jitter: Scale brightness and contrast by up to this share.
@@ -91,13 +100,18 @@ class ImageDataModule(DataModule):
             seed: Seeds the order and the augmentation; by default the seed of `seed_everything`, or a random one.
         """
         super().__init__(batch_size, num_workers, seed)
+        if val_fraction == 0:
+            raise UserError("--data.val_fraction must be above 0. To hold nothing out, use --data.train_on_all true.")
         check_range("data.val_fraction", val_fraction, 0, 1, "()")
         check_range("data.cache_megabytes", cache_megabytes, 0, 2**20)
         from_hparams(Augmentation, self.hparams)
         self._format = TableFormat(encoding, sheet, None if image_column is None else str(image_column))
         self.samples: dict[str, Sequence[Sample]] = {}
         self.split_was_made = False
+        self.near_copies: list[look_alikes.Pair] = []
         self._fingerprint = ""
+        # For each training and validation photo in the order found, whether it is one of the latter.
+        self._held_out = b""
 
     @abstractmethod
     def _demo_sources(self) -> dict[str, Path]: ...
@@ -163,27 +177,71 @@ class ImageDataModule(DataModule):
         if stage == "fit" and given and not given & {"train", None}:
             self.findings.settle(self.hparams["skip_bad"])  # a misspelt split is the likelier cause
             raise _nothing_in("train", source)
+        others = self._other_splits(found, sources, _SPLITS_COMPARED[stage])
         found = [sample for sample in found if sample.split in wanted | {"train", None}]
-        samples = self._merged(check.readable(found, source, self.findings))
+        white_level = self.input_spec.get("white_level")
+        samples = self._merged(check.readable(found, source, self.findings, white_level, training=stage == "fit"))
+        pairs = look_alikes.near_copy_pairs(samples) if samples else []
+        if samples:
+            look_alikes.cluster(samples, pairs, self.stratified)
         # Unsplit data can be tested on too, if the checkpoint says which part it has seen.
         self.split_was_made = ("val" in wanted and "val" not in given) or given == {None}
-        if self.split_was_made and stage == "fit" and samples:
+        if stage == "fit" and self.hparams["train_on_all"]:
+            self.split_was_made = False
+            for sample in samples:
+                sample.split = "train"
+        elif self.split_was_made and stage == "fit" and samples:
             self._cut_validation(samples)
         elif self.hparams["group"] is not None and stage == "fit":
             self._warn_of_shared_groups(samples)
         samples = self._examine(self._without_leaks(samples) if stage == "fit" else samples, stage)
         self.findings.settle(self.hparams["skip_bad"])
+        if others := check.readable(others, source, Findings(quiet=True), white_level):
+            pairs = look_alikes.near_copy_pairs(samples + others)
+        self._name_near_copies(pairs, {id(sample) for sample in samples + others}, stage)
+        for sample in samples:
+            sample.thumbnail = ""
         if stage != "fit" and self.split_was_made:
             self.samples[wanted.copy().pop()] = samples  # `dataset` narrows them, once the checkpoint is loaded
         else:
-            self.samples |= {split: PackedSamples(s for s in samples if s.split == split) for split in wanted}
-        for split in sorted(wanted):
+            self._keep(samples, wanted)
+        for split in sorted(wanted - ({"val"} if stage == "fit" and self.hparams["train_on_all"] else set())):
             if not self.samples[split]:
                 raise _nothing_in(split, source)
         if stage == "fit":
+            self._summarise()
+
+    def _keep(self, samples: list[Sample], splits: set[str]) -> None:
+        self.samples |= {split: PackedSamples(s for s in samples if s.split == split) for split in splits}
+        if "train" in splits:
             rows = [[(s.digest, s.label) for s in samples if s.split == split] for split in ("train", "val")]
             self._fingerprint = hashlib.sha256(json.dumps(rows).encode()).hexdigest()
-            self._summarise()
+            self._held_out = bytes(sample.split == "val" for sample in samples if sample.split in splits)
+
+    def _other_splits(self, found: list[Sample], sources: dict[str, Path], splits: set[str]) -> list[Sample]:
+        """Find what this stage does not read. Whatever is wrong with it is for the stage that does."""
+        read = {sample.file for sample in found if sample.split not in splits or sample.split == "train"}
+        if splits and ("test_table" in sources or "table" not in sources):
+            reader = copy.copy(self)
+            reader.findings = Findings(quiet=True)
+            with contextlib.suppress(UserError):
+                found = reader._find(sources, splits)
+        return [sample for sample in found if (sample.split or "train") in splits and sample.file not in read]
+
+    def _name_near_copies(self, pairs: list[look_alikes.Pair], kept: set[int], stage: str) -> None:
+        closest: dict[int, look_alikes.Pair] = {}
+        for *photos, similarity in pairs:
+            seen, held_out = sorted(photos, key=lambda sample: _ORDER[sample.split])
+            matters = stage == "fit" or held_out.split in _SPLITS_READ[stage]
+            if matters and _ORDER[seen.split] < _ORDER[held_out.split] and {id(seen), id(held_out)} <= kept:
+                closest.setdefault(id(held_out), (held_out, seen, similarity))
+        self.near_copies = list(closest.values())
+        # Those of the very same pixels in train and val have been named.
+        if new := [f"{a} of {b}" for a, b, _ in self.near_copies if a.look != b.look or a.split == "test"]:
+            self.findings.warn(
+                f"{len(new)} held-out image(s) are near-copies of one in another split, which flatters the scores: "
+                f"{listed(new, 5)}. Keep each pair on one side."
+            )
 
     def _cut_validation(self, samples: list[Sample]) -> None:
         try:
@@ -193,7 +251,8 @@ class ImageDataModule(DataModule):
             raise
 
     def _summarise(self) -> None:
-        made = f", in a split made with seed {self.hparams['split_seed']}" if self.split_was_made else ""
+        made = f", in a split made with seed {self.hparams['split_seed']} that keeps look-alikes together"
+        made = made if self.split_was_made else ""
         self.findings.note(
             f"{len(self.samples['train'])} training and {len(self.samples['val'])} validation images{made}."
         )
@@ -239,8 +298,9 @@ class ImageDataModule(DataModule):
             table = read_table(source, root and Path(root), self._format, self.findings)
             samples = [sample for row in table.rows if (sample := table.sample(row))]
         else:
+            folders.refuse_archive(source)
             samples = [Sample(str(source), source.as_posix())]
-        samples = check.readable(samples, source.absolute(), self.findings)
+        samples = check.readable(samples, source.absolute(), self.findings, self.input_spec.get("white_level"))
         self.findings.settle(skip=True)
         if not samples:
             raise UserError(f"--input {source} has no readable image.")
@@ -259,13 +319,14 @@ class ImageDataModule(DataModule):
         targets = None if split == "predict" else self._targets(split)
         paths = (sample.file for sample in self.samples[split])
         geometry, plain_epochs = spec.get("preprocessing", Preprocessing()), spec.get("plain_epochs", 0)
-        if spec and (not self._fitting or plain_epochs == math.inf):
-            return ImageDataset(paths, targets, geometry)  # each photo is seen once, as it is
-        if split != "train":
-            return ImageDataset(paths, targets, geometry, cache_bytes=self._cache_bytes(split))
-        return ImageDataset(
-            paths, targets, geometry, from_hparams(Augmentation, self.hparams), plain_epochs, self._cache_bytes(split)
-        )
+        groups = None if split == "predict" else torch.tensor([sample.cluster for sample in self.samples[split]])
+        if "preprocessing" in spec and (not self._fitting or plain_epochs == math.inf):
+            return ImageDataset(paths, targets, geometry, groups=groups)  # each photo is seen once, as it is
+        augmentation = from_hparams(Augmentation, self.hparams) if split == "train" else None
+        return ImageDataset(paths, targets, geometry, augmentation, plain_epochs, self._cache_bytes(split), groups)
+
+    def val_dataloader(self) -> Any:
+        return [] if self._fitting and self.hparams["train_on_all"] else super().val_dataloader()
 
     def _cache_bytes(self, split: str) -> int:
         counts = {name: len(self.samples.get(name, ())) for name in ("train", "val")}
@@ -290,6 +351,23 @@ class ImageDataModule(DataModule):
 
     def fingerprint(self) -> str:
         return self._fingerprint
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        differs = self._fitting and state_dict["fingerprint"] != self._fingerprint
+        if differs and self.split_was_made and self._task is not None and (seen := self.trained_on) is not None:
+            # What looks alike depends on the release and on rounding, so a run keeps the split that it began with.
+            saved = state_dict["settings"]
+            if all(saved.get(f"--data.{name}") == self.hparams[name] for name in ("val_fraction", "split_seed")):
+                self._split_as_trained(seen)
+        super().load_state_dict(state_dict)
+
+    def _split_as_trained(self, seen: set[int]) -> None:
+        splits = iter(self.samples["train"]), iter(self.samples["val"])
+        samples = [next(splits[held_out]) for held_out in self._held_out]
+        for sample in samples:
+            sample.split = "train" if hash_number(sample.digest) in seen else "val"
+        self._keep(samples, {"train", "val"})
+        self.findings.note(f"The run goes on with its own split, of {len(self.samples['val'])} validation images.")
 
     def save_split(self, path: PathLike) -> None:
         """Write the training and validation images as a table that can be given back as `table`."""

@@ -21,6 +21,8 @@ class Sample:
         group: Photos of one group stay on one side of a split.
         digest: A hash of the file, once it is checked.
         look: A hash of its pixels, once it is checked.
+        thumbnail: In base64, from the check until the photos have been compared.
+        cluster: Shared with the photos of its group and those that look like it, which are no independent evidence.
     """
 
     file: str
@@ -31,6 +33,8 @@ class Sample:
     group: str | None = None
     digest: str = ""
     look: str = ""
+    thumbnail: str = ""
+    cluster: int = 0
 
     @property
     def path(self) -> Path:

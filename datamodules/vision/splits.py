@@ -1,10 +1,13 @@
-"""Cut a validation split that is seeded, stratified, and keeps groups and copies on one side."""
+"""Cut a validation split that is seeded, stratified, and keeps groups, copies and look-alikes on one side."""
 
 import hashlib
 from collections import Counter, defaultdict
 
 from datamodules.vision.sample import Sample
 from lit_tasks.errors import UserError
+
+# A cluster that would overshoot the share by more than this waits until the smaller ones have had their turn.
+_LARGEST_EXCESS = 1.1
 
 
 def make_split(samples: list[Sample], fraction: float, seed: int, stratified: bool) -> None:
@@ -32,13 +35,20 @@ def make_split(samples: list[Sample], fraction: float, seed: int, stratified: bo
         for sample in unit:
             sample.split = "val"
 
+    def fits(counts: Counter[object]) -> bool:
+        return any(held[name] + count <= wanted[name] * _LARGEST_EXCESS for name, count in counts.items())
+
+    clusters = defaultdict(list)
     for sample in samples:
         sample.split = "train"
-    units = [(unit, strata(unit)) for unit in sorted(_inseparable(samples), key=lot)]
-    # Rare classes choose first, while the common ones that come with them still have room.
-    for unit, counts in sorted(units, key=lambda pair: min(total[name] for name in pair[1])):
-        if gain(counts) > 0 and leaves_some_to_train_on(counts):
-            hold_out(unit, counts)
+        clusters[sample.cluster].append(sample)
+    units = [(unit, strata(unit)) for unit in sorted(clusters.values(), key=lot)]
+    for sparing in (True, False):
+        # Rare classes choose first, while the common ones that come with them still have room.
+        for unit, counts in sorted(units, key=lambda pair: min(total[name] for name in pair[1])):
+            allowed = unit[0].split == "train" and leaves_some_to_train_on(counts) and (fits(counts) or not sparing)
+            if allowed and gain(counts) > 0:
+                hold_out(unit, counts)
     # Where every unit is far larger than the share, the smallest is better than none.
     for unit, counts in sorted(units, key=lambda pair: len(pair[0])):
         if unit[0].split == "train" and not all(held[name] for name in counts) and leaves_some_to_train_on(counts):
@@ -46,24 +56,6 @@ def make_split(samples: list[Sample], fraction: float, seed: int, stratified: bo
     if not held:
         raise UserError(
             f"These {len(samples)} images cannot be split: holding any out, with its copies and its group, would "
-            "leave a class or the whole set with nothing to train on. Add images, or give a validation set."
+            "leave a class or the whole set with nothing to train on. Add images, give a validation set, or "
+            "train without scores, with --data.train_on_all true."
         )
-
-
-def _inseparable(samples: list[Sample]) -> list[list[Sample]]:
-    """Join the samples that share pixels or a group, directly or through others."""
-    leader: dict[str, str] = {}
-
-    def find(key: str) -> str:
-        while leader.setdefault(key, key) != key:
-            leader[key] = leader[leader[key]]
-            key = leader[key]
-        return key
-
-    for sample in samples:
-        if sample.group is not None:
-            leader[find(sample.look)] = find(f"group {sample.group}")
-    units = defaultdict(list)
-    for sample in samples:
-        units[find(sample.look)].append(sample)
-    return list(units.values())

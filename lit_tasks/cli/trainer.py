@@ -149,6 +149,10 @@ class TaskCLI(LightningCLI):
             ours += self._prepare_run(settings)
         else:
             settings["logger"] = False if settings["logger"] is None else settings["logger"]
+        if self._verb == "test" and isinstance(self.model, Task) and not settings["fast_dev_run"]:
+            run = run_folder.run_of(self._command.checkpoint)
+            settings["default_root_dir"] = settings["default_root_dir"] or (run and str(run))
+            ours.append(self._callbacks.RunReport())
         if self._verb == "predict":
             ours.append(self._prepare_prediction())
         elif self.config.get("output") is not None:

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import math
 import warnings
 from pathlib import Path
 
@@ -17,6 +18,8 @@ EXTENSIONS = frozenset(
 BACKGROUND = (255, 255, 255)
 MAX_MEGAPIXELS = 256
 MAX_MEGABYTES = 1024
+# The key under which a 16-bit image's `info` has its highest value.
+PEAK = "peak"
 
 # Pillow would otherwise try every plugin, some of which run other programs.
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM", "JPEG2000")
@@ -45,9 +48,9 @@ def is_image_name(name: str) -> bool:
     return name[name.rfind(".") :].lower() in EXTENSIONS
 
 
-def read_image(path: Path, at_least: int | None = None) -> Image.Image:
+def read_image(path: Path, at_least: int | None = None, white_level: int | None = None) -> Image.Image:
     """Read the first frame of a file. With `at_least`, a JPEG may come smaller, but no side below that size."""
-    return decode_image(read_image_bytes(path), path, at_least)
+    return decode_image(read_image_bytes(path), path, at_least, white_level)
 
 
 def read_image_bytes(path: Path) -> bytes:
@@ -61,7 +64,7 @@ def read_image_bytes(path: Path) -> bytes:
         raise UnreadableImage(path, f"cannot be read ({error.strerror})") from error
 
 
-def decode_image(data: bytes, path: Path, at_least: int | None = None) -> Image.Image:
+def decode_image(data: bytes, path: Path, at_least: int | None = None, white_level: int | None = None) -> Image.Image:
     if not data:
         raise UnreadableImage(path, "is unreadable: the file is empty")
     # Other libraries switch this on for the whole process, and it pads a cut file with grey.
@@ -74,7 +77,7 @@ def decode_image(data: bytes, path: Path, at_least: int | None = None) -> Image.
         if at_least is not None:
             image.draft(None, (at_least, at_least))
         image.load()
-        return upright_rgb(image, path)
+        return upright_rgb(image, path, white_level)
     except UnreadableImage:
         raise
     except Image.DecompressionBombError as error:
@@ -108,15 +111,17 @@ def _orientation(image: Image.Image) -> int:
         return 1  # viewers too show a photo with garbled metadata as it is stored
 
 
-def upright_rgb(image: Image.Image, path: Path | str = "The image") -> Image.Image:
+def upright_rgb(image: Image.Image, path: Path | str = "The image", white_level: int | None = None) -> Image.Image:
+    """`white_level` is the value that is white in a greyscale image of more than 8 bits."""
     if (turn := _UPRIGHT.get(_orientation(image))) is not None:
         image = image.transpose(turn)
     if image.mode.startswith(("I", "F")):
         values = np.asarray(image, dtype=np.float32)
         white = 1 if image.mode == "F" else 65535
-        if not (values.min() >= 0 and values.max() <= white):
+        if not (values.min() >= 0 and values.max() <= (math.inf if white_level else white)):
             raise UnreadableImage(path, f"has pixel values outside 0 to {white}; save it with 8 or 16 bits a channel")
-        image = Image.fromarray((values * (255 / white)).round().astype(np.uint8))
+        image = Image.fromarray((values * (255 / (white_level or white))).round().clip(max=255).astype(np.uint8))
+        image.info[PEAK] = 0 if white == 1 else int(values.max())
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")

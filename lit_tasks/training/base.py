@@ -1,7 +1,8 @@
 """The base of the callbacks that a task brings, and what they ask of a Trainer."""
 
 import copy
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, ClassVar
 
 import lightning
@@ -53,6 +54,18 @@ def replace(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
     else:
         undo.callback(delattr, owner, name)
     setattr(owner, name, value)
+
+
+@contextmanager
+def evaluating(module: lightning.LightningModule) -> Iterator[None]:
+    """Put a module in eval mode for a while. Its parts may have modes of their own."""
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
 
 
 def attached(fresh: list[TaskCallback], task: Any, trainer: Any) -> list[lightning.Callback]:

@@ -74,6 +74,11 @@ class EMAWeights:
     def show_average(self) -> None:
         self._show(self._average)
 
+    @property
+    def shows_best(self) -> bool:
+        """Whether `show_best` shows weights that were kept as the best."""
+        return bool(self._best)
+
     def show_best(self) -> None:
         self._show(self._best or self._average)
 

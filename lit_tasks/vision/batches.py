@@ -13,7 +13,7 @@ from torch import Tensor
 from lit_tasks.distributed import gather
 from lit_tasks.errors import UserError
 
-# Ours are dictionaries of "image", "target" and "index". Any other loader may yield (images, targets).
+# Ours are dictionaries of "image", "target", "index" and "group". Any other loader may yield (images, targets).
 Batch = Mapping[str, Tensor] | Sequence[Tensor] | Tensor
 _BLOCK_BYTES = 16 * 2**20
 
@@ -52,6 +52,14 @@ def unpack(batch: Batch) -> tuple[Tensor, Tensor | None, Tensor | None]:
             f"RGB, of the shape [batch, 3, height, width], and these are {found}."
         )
     return images, targets, index
+
+
+def with_groups(values: Tensor, batch: Batch) -> Tensor:
+    """Add a last column: each sample's group of look-alikes, or -1 where a loader does not say."""
+    groups = batch.get("group") if isinstance(batch, Mapping) else None
+    known = isinstance(groups, Tensor) and groups.shape == values.shape[:1] and not groups.is_floating_point()
+    column = groups[:, None].float() if known and groups is not None else torch.full_like(values[:, :1], -1)
+    return torch.cat([values.float(), column], 1)
 
 
 class Collector:

@@ -13,10 +13,19 @@ from lit_tasks.checkpoint import own_entry
 from lit_tasks.console import say
 from lit_tasks.errors import UserError, check_range, listed
 from lit_tasks.task import Metrics
+from lit_tasks.vision import suspects, verdicts
 from lit_tasks.vision.batches import Classes, Labels
+from lit_tasks.vision.decisions import Decision, auroc_ratio
 from lit_tasks.vision.formats.jetson import placeholder_names
-from lit_tasks.vision.metrics import multi_label_metrics, single_label_metrics, top_k_accuracy
+from lit_tasks.vision.metrics import (
+    multi_label_metrics,
+    multi_label_ratios,
+    single_label_metrics,
+    single_label_ratios,
+    top_k_accuracy,
+)
 from lit_tasks.vision.module import ImageTask
+from lit_tasks.vision.uncertainty import Ratio
 
 # Stands for the share of a class that a plain loader never gives.
 _RAREST = 1e-9
@@ -26,7 +35,7 @@ class ImageClassifier(ImageTask):
     """Classify photos. Calling it gives logits [B, classes] for RGB images, uint8 or from 0 to 1."""
 
     default_datamodule = "datamodules.ImageFolderDataModule"
-    export_formats = ("onnx", "safetensors", "state-dict", "jetson")
+    export_formats = ("onnx", "onnx-int8", "safetensors", "state-dict", "jetson")
     baseline_name = "Always the commonest answer"
     higher_is_better = True
     inferred_options = frozenset({"classes", "image_size"})
@@ -90,10 +99,10 @@ class ImageClassifier(ImageTask):
     @property
     def headline_metrics(self) -> list[str]:
         if self.multi_label:
-            return ["f1", "accuracy", "exact_match", "loss"]
+            return ["f1", "auroc", "accuracy", "exact_match", "loss"]
         # Top-k is always perfect unless there are more than k classes.
         top_k = [f"top{self.hparams['top_k']}_accuracy"] if 1 < self.hparams["top_k"] < len(self.names) else []
-        return ["accuracy", *top_k, "balanced_accuracy", "loss"]
+        return ["accuracy", *top_k, "balanced_accuracy", *["auroc"] * (len(self.names) == 2), "loss"]
 
     @property
     def uses_softmax(self) -> bool:
@@ -102,12 +111,13 @@ class ImageClassifier(ImageTask):
     @property
     def _probe_leaves_little_to_learn(self) -> bool:
         probed = [row.get("train/accuracy", 0) for row in self.history if row["epoch"] == 0]
-        return not self.multi_label and bool(probed) and probed[-1] >= 0.99
+        probed = probed or [self.calibration.get("probe_metrics", {}).get("accuracy", 0)]  # with no validation
+        return not self.multi_label and probed[-1] >= 0.99
 
     @property
     def input_spec(self) -> dict[str, Any]:
         if self._blueprint is None:
-            return {}
+            return {"white_level": self.hparams["white_level"]}
         return super().input_spec | {"multi_label": self.multi_label, "unnamed": self._is_unnamed}
 
     @property
@@ -218,6 +228,20 @@ class ImageClassifier(ImageTask):
             outputs, encoded, self._class_weights, label_smoothing=self.hparams["label_smoothing"]
         )
 
+    def plain_loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        if self.multi_label:
+            return functional.binary_cross_entropy_with_logits(outputs, encoded) * encoded.shape[1]
+        return functional.cross_entropy(outputs, encoded)
+
+    def doubt(self, outputs: Tensor, encoded: Tensor) -> tuple[Tensor, Tensor]:
+        return (suspects.doubt_labels if self.multi_label else suspects.doubt_classes)(outputs, encoded)
+
+    def spelt(self, answers: Tensor) -> list[str]:
+        names = self.names
+        if not self.multi_label:
+            return [names[place] for place in answers.argmax(1).tolist()]
+        return [";".join(name for name, p in zip(names, row, strict=True) if p > 0.5) for row in answers.tolist()]
+
     def _batch_metrics(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
         if self.multi_label:
             return {"accuracy": ((outputs > 0) == (encoded > 0.5)).float().mean()}
@@ -229,8 +253,34 @@ class ImageClassifier(ImageTask):
 
     def _score(self, logits: Tensor, targets: Tensor) -> tuple[Metrics, dict[str, Any]]:
         if self.multi_label:
-            return multi_label_metrics(logits.double(), targets)
-        return single_label_metrics(logits.double(), targets, self.hparams["top_k"])
+            metrics, review = multi_label_metrics(logits.double(), targets)
+        else:
+            metrics, review = single_label_metrics(logits.double(), targets, self.hparams["top_k"])
+        areas = [area for each in self._decisions(logits, targets).values() if (area := each.auroc()) is not None]
+        return metrics | ({"auroc": sum(areas) / len(areas)} if areas else {}), review
+
+    def _decisions(self, logits: Tensor, targets: Tensor) -> dict[str, Decision]:
+        """Return each yes-or-no question that the model answers. Of two classes, it is about the rarer."""
+        names, logits = self.names, logits.double()
+        if self.multi_label:
+            return {name: Decision(logits[:, place], targets[:, place] > 0.5) for place, name in enumerate(names)}
+        if len(names) != 2:
+            return {}
+        shares = self.fact("frequencies") or [0.5, 0.5]
+        rarer = int(shares[1] <= shares[0])
+        return {names[rarer]: Decision(logits[:, rarer] - logits[:, 1 - rarer], targets == rarer)}
+
+    def _calibrated(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
+        return {"thresholds": {name: each.best_threshold() for name, each in self._decisions(outputs, targets).items()}}
+
+    def _ratios(self, outputs: Tensor, targets: Tensor) -> dict[str, Ratio]:
+        ratios = multi_label_ratios(outputs, targets) if self.multi_label else {}
+        ratios = ratios or single_label_ratios(outputs, targets, self.hparams["top_k"])
+        decisions = [each for each in self._decisions(outputs, targets).values() if each.is_open]
+        return ratios | ({"auroc": auroc_ratio(decisions)} if decisions else {})
+
+    def warnings_about(self, scores: Metrics, review: dict[str, Any], stage: str) -> list[str]:
+        return super().warnings_about(scores, review, stage) + verdicts.of_classes(self, review)
 
     def _evaluate(self, outputs: Tensor, targets: Tensor, stage: str) -> tuple[Metrics, Metrics, dict[str, Any]]:
         result, review = self._score(outputs, targets)
@@ -240,6 +290,15 @@ class ImageClassifier(ImageTask):
             for name, value in zip(self.names, review[score].tolist(), strict=True)
             if not math.isnan(value)
         }
+        curves = {}
+        for name, decision in self._decisions(outputs, targets).items():
+            if decision.is_open:
+                own = {"auroc": decision.auroc(), "average_precision": decision.average_precision()}
+                if (threshold := self.calibration.get("thresholds", {}).get(name)) is not None:
+                    own |= {"threshold": threshold} | decision.at(threshold)
+                details |= {f"{stage}/{key}/{name}": value for key, value in own.items() if value is not None}
+                curves[name] = decision.curve()
+        review["curves"] = curves
         if (frequencies := self.fact("frequencies")) is not None:
             # The baseline answers every photo with the training frequencies.
             share = torch.tensor(frequencies, dtype=torch.float64).clamp(min=_RAREST)
@@ -251,5 +310,4 @@ class ImageClassifier(ImageTask):
         return outputs.sigmoid() if self.multi_label else outputs.softmax(1)
 
     def forward(self, images: Tensor) -> Tensor:
-        self.fact("names")  # says so if there is no network yet
-        return self.network(images)
+        return self._from_pixels(images)

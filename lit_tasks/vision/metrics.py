@@ -1,11 +1,13 @@
 """Scores of a whole split at once, so that none depends on the batch size or the number of devices."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import functional
 from torchmetrics.functional import classification
+
+from lit_tasks.vision.uncertainty import Ratio
 
 Metrics = dict[str, float]
 WORST_SHOWN = 24
@@ -14,6 +16,7 @@ MEANINGS = {
     "top_accuracy": "The right class is among the first few",
     "balanced_accuracy": "Accuracy with each class counting equally",
     "f1": "Precision and recall of the labels; 1 is best",
+    "auroc": "How well the probabilities rank the photos; 0.5 is chance",
     "exact_match": "The share of photos with every label right",
     "rmse": "Root mean square error, in your units",
     "mae": "Mean absolute error, in your units",
@@ -70,6 +73,30 @@ def multi_label_metrics(logits: Tensor, labels: Tensor) -> tuple[Metrics, dict[s
     return _floats(metrics), {"mistakes": mistakes, "outcomes": counts[:, :4]} | _per_class(counts)[0]
 
 
+def single_label_ratios(logits: Tensor, classes: Tensor, top_k: int) -> dict[str, Ratio]:
+    right = logits.argmax(1, keepdim=True) == classes[:, None]
+    among = (logits.topk(min(top_k, logits.shape[1])).indices == classes[:, None]).any(1, keepdim=True)
+    each, members = torch.ones_like(right), classes[:, None] == classes.unique()
+    return {
+        "accuracy": Ratio(right, each),
+        f"top{top_k}_accuracy": Ratio(among, each),
+        "balanced_accuracy": Ratio(members & right, members),
+    }
+
+
+def multi_label_ratios(logits: Tensor, labels: Tensor) -> dict[str, Ratio]:
+    def count(flags: Tensor) -> Tensor:
+        return flags.sum(1, keepdim=True)
+
+    said, truth = logits > 0, labels > 0.5
+    right, each = count(said == truth), torch.ones(len(logits), 1)
+    return {
+        "accuracy": Ratio(right, each * logits.shape[1]),
+        "f1": Ratio(count(said & truth), (count(said) + count(truth)) / 2),
+        "exact_match": Ratio(right == logits.shape[1], each),
+    }
+
+
 def _per_class(counts: Tensor) -> tuple[dict[str, Tensor], Tensor]:
     """Precision is NaN for a class that was never predicted, and recall for one with no images."""
     hits, false_alarms, _, _, support = counts.double().unbind(1)
@@ -81,28 +108,31 @@ def regression_metrics(predicted: Tensor, true: Tensor, floors: list[float | Non
 
     Args:
         predicted: In the user's units.
-        true: The same shape.
+        true: The same shape, and NaN where a target is missing.
         floors: For each target, the value below which log-RMSE counts everything alike; None where it has no log.
     """
-    predicted, true = predicted.double().contiguous(), true.double().contiguous()
-    mse = functional.mean_squared_error(predicted.flatten(), true.flatten())
-    metrics = {
-        "mse": mse,
-        "rmse": mse.sqrt(),
-        "mae": functional.mean_absolute_error(predicted.flatten(), true.flatten()),
-    }
-    if len(true) > 1 and (spread := true.std(0)).all():
-        # torchmetrics takes any sum of squares under 1e-4 for zero, whatever the unit.
-        metrics["r2"] = functional.r2_score((predicted - true.mean(0)) / spread, (true - true.mean(0)) / spread)
-    if None not in floors and (true > 0).all():
+    ratios = regression_ratios(predicted, true, floors) if not true.isnan().all() else {}
+    return _floats({name: ratio.score() for name, ratio in ratios.items()})
+
+
+def regression_ratios(predicted: Tensor, true: Tensor, floors: list[float | None]) -> dict[str, Ratio]:
+    predicted, true, known = predicted.double(), true.double(), ~true.isnan()
+
+    def pooled(errors: Tensor, finish: Callable[[Tensor], Tensor] = torch.clone) -> Ratio:
+        return Ratio(errors.where(known, 0).sum(1, keepdim=True), known.sum(1, keepdim=True), finish)
+
+    errors = (predicted - true).where(known, 0)
+    ratios = {"mse": pooled(errors**2), "rmse": pooled(errors**2, torch.sqrt), "mae": pooled(errors.abs())}
+    if (deviations := (true - true.nanmean(0)).where(known, 0) ** 2).any(0).all():
+        ratios["r2"] = Ratio(errors**2, deviations, lambda share: 1 - share)
+    if None not in floors and not (true <= 0).any():
         floor = torch.tensor(floors, dtype=torch.float64)
-        logs = [values.maximum(floor).log().flatten() for values in (predicted, true)]
-        metrics["log_rmse"] = functional.mean_squared_error(logs[0], logs[1], squared=False)
-    return _floats(metrics)
+        ratios["log_rmse"] = pooled((predicted.maximum(floor).log() - true.maximum(floor).log()) ** 2, torch.sqrt)
+    return ratios
 
 
 def log_floor(training_targets: Tensor) -> float | None:
-    smallest = float(training_targets.min())
+    smallest = float(training_targets[~training_targets.isnan()].min())
     return min(smallest, 1.0) if smallest > 0 else None
 
 

@@ -1,6 +1,7 @@
-"""A backbone with a linear head, from RGB pixels to outputs."""
+"""A backbone with a linear head and any extras, from RGB pixels to outputs."""
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,20 +9,30 @@ from torch import Tensor, nn
 
 from lit_tasks.errors import UserError, first_line
 from lit_tasks.vision.backbones.base import Backbone
+from lit_tasks.vision.extras import HISTOGRAM, PATCHES, Extra, FrozenBackbone, Histogram, Patches
 
 
 class ImageNetwork(nn.Module):
-    """Takes RGB images [B, 3, H, W], as uint8 or as floats from 0 to 1, and normalises them itself."""
+    """Takes RGB images [B, 3, H, W], as uint8 or as floats from 0 to 1, and normalises them itself.
+
+    Attributes:
+        extras: What the probe may choose from.
+        used: The places of those that it chose. No other is computed.
+        blocks: The width and the spread of the backbone's features, and of those of each of the `pooled_extras`.
+    """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, backbone: Backbone, outputs: int, rectified: bool = False) -> None:
+    def __init__(
+        self, backbone: Backbone, outputs: int, rectified: bool = False, extras: Sequence[str | Backbone] = ()
+    ) -> None:
         """
         Args:
             backbone: The feature extractor.
             outputs: The number of classes or targets.
             rectified: Keep SqueezeNet's ReLU after the head. It forbids negative outputs, so it suits only softmax.
+            extras: Kinds of features, and further backbones.
         """
         super().__init__()
         self.backbone = backbone
@@ -30,7 +41,40 @@ class ImageNetwork(nn.Module):
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(backbone.spec[name]).view(1, 3, 1, 1), persistent=False)
         self.head = nn.Linear(self._feature_width(), outputs)
+        # The histogram comes first, so that an embedding is the start of the probe's features.
+        self.extras = nn.ModuleList(self._make(each) for each in sorted(extras, key=lambda each: each != HISTOGRAM))
+        self.used: list[int] = []
+        self.blocks = [(self.head.in_features, 1.0)]
+        self.blocks += [(extra.head.in_features, extra.spread) for extra in map(self.extra, self.pooled_extras)]
         self.train()
+
+    @torch.no_grad()
+    def _make(self, kind: str | Backbone) -> Extra:
+        outputs = self.head.out_features
+        if isinstance(kind, Backbone):
+            return FrozenBackbone(kind, outputs)
+        if kind != PATCHES:
+            return Histogram(outputs)
+        if (patches := self.backbone.with_patches(self.blank_images())[1]) is None:
+            raise UserError("--model.extra_features: 'patches' needs a Hugging Face --model.backbone.")
+        return Patches(patches.shape[2], outputs)
+
+    def extra(self, place: int) -> Extra:
+        extra: Any = self.extras[place]
+        return extra
+
+    @property
+    def pooled_extras(self) -> list[int]:
+        """The places of the extras that give one vector a photo."""
+        return [place for place, extra in enumerate(self.extras) if not isinstance(extra, Patches)]
+
+    @property
+    def embedding_blocks(self) -> list[tuple[int, float]]:
+        """Photos are compared by the backbone's features, and by their colours where the probe has those."""
+        return self.blocks[: 1 + any(isinstance(extra, Histogram) for extra in self.extras)]
+
+    def drop_extras(self) -> None:
+        self.extras, self.used, self.blocks = nn.ModuleList(), [], self.blocks[:1]
 
     def blank_images(self, count: int = 1) -> Tensor:
         size = self.backbone.spec["size"]
@@ -47,21 +91,43 @@ class ImageNetwork(nn.Module):
                 "Choose another --model.image_size."
             ) from error
 
-    def _normalised(self, images: Tensor) -> Tensor:
-        return ((images if images.is_floating_point() else images / 255) - self.mean) / self.std
+    def _extract(self, images: Tensor, places: Sequence[int]) -> tuple[Tensor, list[Tensor], list[Any]]:
+        """Return the backbone's features, those of the extras at `places`, and the auxiliary outputs."""
+        images = images if images.is_floating_point() else images / 255
+        normalised, patches, auxiliary = (images - self.mean) / self.std, None, []
+        if any(isinstance(self.extras[place], Patches) for place in places):
+            features, patches = self.backbone.with_patches(normalised)
+        else:
+            features, auxiliary = self.backbone(normalised)
+        return features, [self.extra(place).features(images, patches) for place in places], auxiliary
 
-    def features(self, images: Tensor) -> Tensor:
-        features = self.backbone(self._normalised(images))[0].float()
-        return features.mean((2, 3)) if features.ndim == 4 else features
+    def candidates(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return all that the probe chooses among: the `blocks` side by side, and any patch tokens."""
+        features, extra, _ = self._extract(images, range(len(self.extras)))
+        patches = next((each for each in extra if each.ndim == 3), None)
+        return torch.cat([_pooled(features), *(each.float() for each in extra if each.ndim == 2)], 1), patches
+
+    def _outputs(self, features: Tensor, extra: list[Tensor]) -> Tensor:
+        # A probed head has large weights that cancel, which half precision cannot follow.
+        with torch.autocast(features.device.type, enabled=False):
+            if features.ndim == 2:
+                outputs = self.head(features.to(self.head.weight.dtype))
+            else:
+                per_position = self.head(features.to(self.head.weight.dtype).flatten(2).transpose(1, 2))
+                outputs = (per_position.relu() if self.rectified else per_position).mean(1)
+            for place, own in zip(self.used, extra, strict=True):
+                outputs = outputs + self.extra(place).head(own.to(outputs.dtype))
+            return outputs
 
     def with_auxiliary(self, images: Tensor) -> tuple[Tensor, list[tuple[float, Tensor]]]:
-        features, auxiliary = self.backbone(self._normalised(images))
-        # A probed head has large weights that cancel, which half precision cannot follow.
-        with torch.autocast(images.device.type, enabled=False):
-            if features.ndim == 2:
-                return self.head(features.to(self.head.weight.dtype)), auxiliary
-            per_position = self.head(features.to(self.head.weight.dtype).flatten(2).transpose(1, 2))
-            return (per_position.relu() if self.rectified else per_position).mean(1), auxiliary
+        features, extra, auxiliary = self._extract(images, self.used)
+        return self._outputs(features, extra), auxiliary
+
+    def with_embedding(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the outputs, and the `embedding_blocks` side by side."""
+        features, extra, _ = self._extract(images, self.used)
+        colours = [self.extra(0).features(images, None)] if len(self.embedding_blocks) > 1 else []
+        return self._outputs(features, extra), torch.cat([_pooled(features), *colours], 1)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.with_auxiliary(images)[0]
@@ -97,3 +163,7 @@ class ImageNetwork(nn.Module):
                 layer.merge()
                 network.set_submodule(name, layer.get_base_layer())
         return network
+
+
+def _pooled(features: Tensor) -> Tensor:
+    return features.float().mean((2, 3)) if features.ndim == 4 else features.float()

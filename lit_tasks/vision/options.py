@@ -20,10 +20,12 @@ class Options:
     pretrained: bool
     backbone_weights: str | None
     init_from: str | None
+    extra_features: list[str] | None
     image_size: int | None
     resize: str
     interpolation: str
     crop_fraction: float
+    white_level: int | None
     mode: str
     refine_share: float
     lora_rank: int
@@ -40,6 +42,7 @@ class Options:
         check_choice("model.resize", self.resize, RESIZE_MODES)
         check_choice("model.interpolation", self.interpolation, INTERPOLATIONS)
         check_range("model.crop_fraction", self.crop_fraction, 0.1, 1)
+        check_range("model.white_level", self.white_level, 1)
         check_choice("model.mode", self.mode, MODES)
         check_range("model.refine_share", self.refine_share, 0, 1, "(]")
         check_range("model.lora_rank", self.lora_rank, 1, 1024)
@@ -53,6 +56,10 @@ class Options:
             raise UserError("--model.crop_fraction applies only with --model.resize crop.")
         if self.lora_targets is not None and self.mode != "lora":
             raise UserError("--model.lora_targets applies only with --model.mode lora.")
+        if self.extra_features and self.effective_mode == "finetune":
+            raise UserError("--model.extra_features are for the probe to choose among, and fine-tuning has no probe.")
+        if self.extra_features and len(set(self.extra_features)) < len(self.extra_features):
+            raise UserError("--model.extra_features names one twice.")
         if self.mode == "probe" and (self.lr is not None or self.ema_decay is not None):
             raise UserError("--model.mode probe solves for the head directly, so it takes no lr or ema_decay.")
 

@@ -1,15 +1,18 @@
 """How a photo of any size becomes the network's square input."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from lit_tasks.media.images import read_image, upright_rgb
+from lit_tasks.errors import UserError
+from lit_tasks.media.images import decode_image, read_image, upright_rgb
 
 RESIZE_MODES = ("stretch", "crop", "pad")
 INTERPOLATIONS = ("bicubic", "bilinear", "nearest")
@@ -20,6 +23,7 @@ PADDING = (128, 128, 128)
 Box = tuple[float, float, float, float]
 # RGB, as [height, width, 3].
 Pixels = NDArray[np.uint8]
+Photo = str | os.PathLike[str] | Image.Image | NDArray[Any] | BinaryIO
 
 
 @dataclass(frozen=True)
@@ -30,13 +34,14 @@ class Preprocessing:
     resize: str = "stretch"
     interpolation: str = "bicubic"
     crop_fraction: float = 1.0
+    white_level: int | None = None
 
-    def __call__(self, image: Image.Image | Path | str) -> torch.Tensor:
-        """Return a file or a Pillow image as uint8 [3, size, size], exactly as validation sees it."""
+    def __call__(self, image: Photo) -> torch.Tensor:
+        """Return a file, a Pillow image or an array as uint8 [3, size, size], exactly as validation sees it."""
         return to_tensor(self.pixels(image))
 
-    def pixels(self, image: Image.Image | Path | str) -> Pixels:
-        image = upright_rgb(image) if isinstance(image, Image.Image) else self._read(Path(image))
+    def pixels(self, photo: Photo) -> Pixels:
+        image = self._opened(photo)
         box = self._box(image)
         shape = self._shape(box[2] - box[0], box[3] - box[1])
         if self.interpolation == "nearest":
@@ -61,10 +66,20 @@ class Preprocessing:
     def _needed(self, zoom: float) -> int:
         return math.ceil(self.size * zoom / self.crop_fraction)
 
+    def _opened(self, photo: Photo) -> Image.Image:
+        if isinstance(photo, str | os.PathLike):
+            return self._read(Path(photo).expanduser())
+        if hasattr(photo, "read"):
+            return decode_image(photo.read(), Path("The open file"), self._least(1), self.white_level)
+        image = photo if isinstance(photo, Image.Image) else _from_array(photo)
+        return upright_rgb(image, white_level=self.white_level)
+
+    def _least(self, zoom: float) -> int | None:
+        # Averaged pixels are not the ones that a runtime would sample.
+        return None if self.interpolation == "nearest" else self._needed(zoom)
+
     def _read(self, path: Path, zoom: float = 1.0) -> Image.Image:
-        if self.interpolation == "nearest":
-            return read_image(path)  # averaged pixels are not the ones that a runtime would sample
-        return read_image(path, at_least=self._needed(zoom))
+        return read_image(path, self._least(zoom), self.white_level)
 
     def _box(self, image: Image.Image) -> Box:
         """Return the part of the photo that evaluation looks at."""
@@ -88,6 +103,23 @@ class Preprocessing:
         top, left = (self.size - height) // 2, (self.size - width) // 2
         canvas[top : top + height, left : left + width] = pixels
         return canvas
+
+
+def _from_array(photo: Any) -> Image.Image:
+    if not isinstance(photo, np.ndarray | torch.Tensor):
+        raise UserError(f"A photo is a path, an open file, a Pillow image or an array, not a {type(photo).__name__}.")
+    array = photo.numpy(force=True) if isinstance(photo, torch.Tensor) else photo
+    array = array[..., 0] if array.shape[2:] == (1,) else array
+    if not (array.size and array.ndim >= 2 and array.shape[2:] in ((), (3,), (4,))):
+        raise UserError(f"A photo's array is [height, width, 3] in RGB order, not {list(photo.shape)}.")
+    if array.dtype.kind == "f" and array.min() >= 0 and array.max() <= 1:
+        array = (array * 255).round().astype(np.uint8)
+    if array.dtype != np.uint8 and (array.dtype != np.uint16 or array.ndim != 2):
+        raise UserError(
+            f"A photo's array is uint8, or floats from 0 to 1. This one is {array.dtype}, from {array.min():g} to "
+            f"{array.max():g}."
+        )
+    return Image.fromarray(array)
 
 
 def _sampled(pixels: Pixels, box: Box, width: int, height: int) -> Pixels:

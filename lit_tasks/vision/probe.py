@@ -9,12 +9,18 @@ from lit_tasks.console import say
 from lit_tasks.distributed import counts_samples
 from lit_tasks.errors import UserError
 from lit_tasks.training import private
-from lit_tasks.training.base import TaskCallback, averagers, of_kind, replace, spare_training_loader
+from lit_tasks.training.base import TaskCallback, averagers, in_trial, of_kind, replace, spare_training_loader
 from lit_tasks.training.stopping import diverged
-from lit_tasks.vision.linear_head import BLOCK_ROWS, fit_probe
+from lit_tasks.vision.batches import with_groups
+from lit_tasks.vision.linear_head import BLOCK_ROWS
 from lit_tasks.vision.loaders import first_batches
+from lit_tasks.vision.novelty import first_reference
+from lit_tasks.vision.selection import Problem, solve_heads
+from lit_tasks.vision.suspects import find_suspects
 
 _IMAGES_FOR_A_TRIAL = 1000
+# The patch head learns from as many photos as have tokens of this size: about 2,000 with the default backbone.
+_MOST_PATCH_BYTES = 400 * 2**20
 
 
 class Probe(TaskCallback):
@@ -23,7 +29,8 @@ class Probe(TaskCallback):
     def begin(self, trainer: Any, task: Any, stage: str) -> None:
         if stage != "fit":
             return
-        task.features.clear()
+        _forget(task)
+        self._solved = False
         self.undo.callback(_set_probing, task, False)
         self._has_explained = False
         if task.options.mode == "probe" and (unfit := [*averagers(trainer), *of_kind(trainer, LearningRateFinder)]):
@@ -39,10 +46,10 @@ class Probe(TaskCallback):
     def on_train_batch_start(self, trainer: Any, task: Any, batch: Any, batch_idx: int) -> None:
         _set_probing(task, task.is_probe_epoch(trainer.current_epoch))
         if task.probing:
-            _collect(trainer, task, batch)
-            if trainer.is_last_batch:
+            _collect(trainer, task, batch, batch_idx)
+            if solved := trainer.is_last_batch:
                 _solve(trainer, task, logs=True)
-                task.features.clear()
+            self._solved = solved
         self._calls = task.means.calls
 
     def on_before_backward(self, trainer: Any, task: Any, loss: torch.Tensor) -> None:
@@ -64,58 +71,112 @@ class Probe(TaskCallback):
 
     def on_validation_start(self, trainer: Any, task: Any) -> None:
         if task.fitting and not trainer.sanity_checking and task.features.in_use():
-            _solve(trainer, task)  # a limit has cut into the probe's epoch
+            self._solve_if_cut_short(trainer, task)
 
-    def on_train_end(self, trainer: Any, task: Any) -> None:
-        if not task.validated and task.features.in_use():
+    def _solve_if_cut_short(self, trainer: Any, task: Any) -> None:
+        """A limit has cut into the probe's epoch, or the run was resumed just before its validation."""
+        if not self._solved:
+            self._solved = True
             _solve(trainer, task)
+
+    def on_validation_end(self, trainer: Any, task: Any) -> None:
+        if task.fitting and not trainer.sanity_checking and task.features.in_use():
+            _look_for_suspects(trainer, task)
+        task.held_out = None
+
+    def on_train_epoch_end(self, trainer: Any, task: Any) -> None:
+        if not task.validated and task.features.in_use():
+            self._solve_if_cut_short(trainer, task)
+            _look_for_suspects(trainer, task)
 
 
 def probe_for_trial(trainer: Any, task: Any) -> None:
     """A `Tuner` is to try the steps that refine a solved head, not the probe's own."""
     seen = 0
-    for batch in first_batches(spare_training_loader(trainer), _IMAGES_FOR_A_TRIAL):
-        if (seen := seen + _collect(trainer, task, trainer.strategy.batch_to_device(batch))) >= _IMAGES_FOR_A_TRIAL:
+    for place, batch in enumerate(first_batches(spare_training_loader(trainer), _IMAGES_FOR_A_TRIAL)):
+        seen += _collect(trainer, task, trainer.strategy.batch_to_device(batch), place)
+        if seen >= _IMAGES_FOR_A_TRIAL:
             break
     _solve(trainer, task)
-    task.features.clear()
+    _forget(task)
 
 
 def _set_probing(task: Any, probing: bool) -> None:
     task.probing = task.ema.paused = probing
 
 
+def _forget(task: Any) -> None:
+    task.features.clear()
+    task.patches.clear()
+
+
 @torch.no_grad()
-def _collect(trainer: Any, task: Any, batch: Any) -> int:
+def _collect(trainer: Any, task: Any, batch: Any, batch_idx: int) -> int:
     with trainer.precision_plugin.train_step_context():
         images, encoded, index = task.labelled(batch)
-        features = task.network.features(images)
+        features, patches = task.network.candidates(images)
+    if index is None:  # any number will do that no other sample has
+        index = torch.arange(len(images)) + ((batch_idx * trainer.world_size + trainer.global_rank) << 24)
     if counts_samples(trainer):
-        task.features.add(features, encoded, index)
+        task.features.add(with_groups(features, batch), encoded, index)
+        if patches is not None and batch_idx * trainer.world_size * patches.numel() * 2 < _MOST_PATCH_BYTES:
+            task.patches.add(patches.half(), encoded, index)
     return len(images)
+
+
+def _problem(task: Any) -> Problem:
+    values, encoded, index = task.features.gathered()
+    values, encoded, patches = values.to(task.device), encoded.to(task.device), None
+    if not all(rows.isfinite().all() for rows in values.split(BLOCK_ROWS)):
+        raise diverged("The backbone's features are not finite")
+    if task.patches.in_use():
+        tokens, _, own = task.patches.gathered()
+        patches = tokens, torch.searchsorted(index, own)
+    # Separate outputs share a mean, which must not weaken each of them against the penalty.
+    separate = 1 if task.uses_softmax else encoded.shape[1]
+
+    def loss(outputs: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
+        return task.probe_loss(outputs, wanted) * separate
+
+    return Problem(values[:, :-1], encoded, task.strata(encoded), values[:, -1].long(), loss, patches, task.lowest)
 
 
 @torch.no_grad()
 def _solve(trainer: Any, task: Any, logs: bool = False) -> None:
-    features, encoded, _ = (part.to(task.device) for part in task.features.gathered())
-    if not all(rows.isfinite().all() for rows in features.split(BLOCK_ROWS)):
-        raise diverged("The backbone's features are not finite")
-    head = task.network.head
-    # Separate outputs share a mean, which must not weaken each of them against the penalty.
-    separate = 1 if task.uses_softmax else head.out_features
+    problem = _problem(task)
     with torch.enable_grad():
-        solution = fit_probe(features, encoded, task.strata(encoded), lambda *pair: task.probe_loss(*pair) * separate)
+        solution = solve_heads(task.network, problem)
+    on_cpu = {name: value.cpu() for name, value in solution.weights.items()}
+    weights, used = trainer.strategy.broadcast((on_cpu, solution.used))
     # An average that took in the unsolved head would undo the probe.
-    heads = [head, *(private.averaged_copy(callback).get_submodule("network.head") for callback in averagers(trainer))]
-    for name, value in zip(("weight", "bias"), solution, strict=True):
-        agreed = trainer.strategy.broadcast(value.cpu())
-        for parameter in (getattr(each, name) for each in heads):
-            if parameter.numel():  # in a pipeline, only the last rank has the head
-                parameter.copy_(agreed)
+    copies: list[Any] = [task, *map(private.averaged_copy, averagers(trainer))]
+    for each in copies:
+        each.use_extras(used, solution.verdicts)
+        for name, value in weights.items():
+            if (parameter := each.network.get_parameter(name)).numel():  # in a pipeline, one rank has the head
+                parameter.copy_(value)
+    if solution.verdicts and not in_trial(trainer):
+        say(task.choice_of_features)
     task.means.reset()
-    for rows, wanted in zip(features.split(BLOCK_ROWS), encoded.split(BLOCK_ROWS), strict=True):
-        metrics = task.step_metrics(head(rows), wanted, wanted)
+    for rows in torch.arange(len(problem.targets)).split(BLOCK_ROWS):
+        metrics = task.step_metrics(solution.outputs(rows), problem.targets[rows], problem.targets[rows])
         if logs:
             task.track(metrics, len(rows))
         else:
             task.means.add(metrics, len(rows), trainer.global_step + 1)
+    task.calibration = first_reference(_embeddings(task, problem.features), problem.targets, bool(used))
+    task.calibration["probe_metrics"] = task.means.means()
+
+
+def _embeddings(task: Any, features: torch.Tensor) -> torch.Tensor:
+    return features[:, : sum(width for width, _ in task.network.embedding_blocks)]
+
+
+def _look_for_suspects(trainer: Any, task: Any) -> None:
+    values, encoded, index = task.features.gathered()
+    if hasattr(trainer.datamodule, "samples"):  # nothing else could say which files they are
+        task.suspects = find_suspects(
+            task, [(_embeddings(task, values), encoded, index), *filter(None, [task.held_out])]
+        )
+    if trainer.is_last_batch:
+        _forget(task)

@@ -1,5 +1,7 @@
 """Predict one or more numbers from a photo."""
 
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,21 +10,23 @@ from torch.nn import functional
 
 from lit_tasks.errors import UserError, check_choice, listed
 from lit_tasks.task import Metrics
-from lit_tasks.vision import loaders
+from lit_tasks.vision import loaders, suspects, verdicts
 from lit_tasks.vision.batches import Labels, Targets, unpack
-from lit_tasks.vision.metrics import WORST_SHOWN, log_floor, regression_metrics
+from lit_tasks.vision.metrics import WORST_SHOWN, log_floor, regression_metrics, regression_ratios
 from lit_tasks.vision.module import ImageTask
+from lit_tasks.vision.uncertainty import Ratio, conformal_bound
 
 _LOSSES: dict[str, Any] = {"mse": functional.mse_loss, "l1": functional.l1_loss, "huber": functional.huber_loss}
 # float32 keeps about seven digits, so a smaller spread than this share of the mean is mostly rounding.
 _SMALLEST_RELATIVE_SPREAD = 1e-5
+_COVERAGE = 0.9
 
 
 class ImageRegressor(ImageTask):
     """Predict numbers from photos. Calling it gives [B, targets] in the user's units, for RGB images."""
 
     default_datamodule = "datamodules.ImageTableDataModule"
-    export_formats = ("onnx", "safetensors", "state-dict")
+    export_formats = ("onnx", "onnx-int8", "safetensors", "state-dict")
     baseline_name = "Always the training mean"
     later_wins_ties = True
     inferred_options = frozenset({"targets", "image_size"})
@@ -83,9 +87,17 @@ class ImageRegressor(ImageTask):
             raise UserError(
                 f"Targets must have the shape [batch, {count}], not {list(targets.shape)}. Give each a column."
             )
-        if targets.is_cpu and not (targets.log() if self.hparams["log_targets"] else targets).isfinite().all():
+        if not targets.is_cpu:
+            return targets
+        known = targets[~targets.isnan()] if self._takes_missing_targets else targets
+        if not (known.log() if self.hparams["log_targets"] else known).isfinite().all():
             raise UserError("A target is not finite, or with `log_targets` not positive. Fix it, or leave it out.")
         return targets
+
+    @property
+    def _takes_missing_targets(self) -> bool:
+        """In a plain loader's batch, a NaN is likelier a mistake."""
+        return bool(getattr(getattr(self._attached, "datamodule", None), "hparams", {}).get("missing_targets"))
 
     def _labels_of(self, targets: Tensor) -> Targets:
         return Targets(self.names, targets)
@@ -101,8 +113,12 @@ class ImageRegressor(ImageTask):
             )
         values = labels.values.double()
         learnt = values.log() if self.hparams["log_targets"] else values
-        centre, scale = learnt.mean(0), learnt.std(0, correction=0)
-        for name, column in zip(labels.names, values.T, strict=True):
+        columns = [column[~column.isnan()] for column in values.T]
+        centre = learnt.nanmean(0)
+        scale = (learnt - centre).square().nanmean(0).sqrt()
+        for name, column in zip(labels.names, columns, strict=True):
+            if not len(column):
+                raise UserError(f"No training image has a value for '{name}'. Leave it out of --data.target.")
             if column.std(correction=0) <= _SMALLEST_RELATIVE_SPREAD * column.mean().abs():
                 raise UserError(
                     f"The target '{name}' is {float(column.mean()):.6g} for every training image, or so nearly that "
@@ -113,7 +129,8 @@ class ImageRegressor(ImageTask):
             "log": self.hparams["log_targets"],
             "centre": centre.tolist(),
             "scale": scale.tolist(),
-            "training_mean": values.mean(0).tolist(),
+            "training_mean": values.nanmean(0).tolist(),
+            "never_negative": [bool(column.min() >= 0) for column in columns],
             "log_floors": [log_floor(column) for column in values.T],
         }
 
@@ -136,19 +153,72 @@ class ImageRegressor(ImageTask):
     def answers(self, outputs: Tensor) -> Tensor:
         centre, scale = self._scaling(outputs.device)
         values = outputs * scale.float() + centre.float()
-        return values.exp() if self.hparams["log_targets"] else values
+        if self.hparams["log_targets"]:
+            return values.exp()
+        # The patch head's sum is never negative, and the linear head beside it is not to make it so.
+        return values.clamp(min=0) if self._counts else values
+
+    @property
+    def _counts(self) -> bool:
+        patches = len(self.network.used) > len({*self.network.used} & {*self.network.pooled_extras})
+        return patches and all(self.fact("never_negative"))
+
+    def lowest(self, encoded: Tensor) -> Tensor:
+        if self.hparams["log_targets"]:
+            return super().lowest(encoded)
+        usual, zero = super().lowest(encoded), self._encode(encoded.new_zeros(1, encoded.shape[1]))[0]
+        return usual.where(~torch.tensor(self.fact("never_negative"), device=usual.device), usual.maximum(zero))
 
     def _loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
-        return _LOSSES[self.hparams["loss"]](outputs, encoded)
+        return _over_known(_LOSSES[self.hparams["loss"]], outputs, encoded)
+
+    def plain_loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
+        # Huber's, since the wrong values that are looked for would pull a squared loss their way.
+        return _over_known(functional.huber_loss, outputs, encoded) * encoded.shape[1]
+
+    def doubt(self, outputs: Tensor, encoded: Tensor) -> tuple[Tensor, Tensor]:
+        return suspects.doubt_values(outputs, encoded)[0], self.answers(outputs)
+
+    def spelt(self, answers: Tensor) -> list[str]:
+        return [";".join("" if value != value else f"{value:.6g}" for value in row) for row in answers.tolist()]
+
+    def _calibrated(self, outputs: Tensor, targets: Tensor) -> dict[str, Any]:
+        errors = (self._encode(self.answers(outputs)) - self._encode(targets)).abs()
+        return {"margins": [conformal_bound(column, _COVERAGE) for column in errors.T]}
+
+    def intervals(self, answers: Tensor) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Yield the name, and the low and high ends, of each target that validation has calibrated."""
+        for place, margin in enumerate(self.calibration.get("margins", [])):
+            if margin is not None:
+                values, width = answers[:, place].double(), margin * self.fact("scale")[place]
+                if self.hparams["log_targets"]:
+                    low, high = (values.log() - width).exp(), (values.log() + width).exp()
+                else:
+                    low, high = values - width, values + width
+                never_negative = (self.blueprint or {}).get("never_negative", [False] * answers.shape[1])[place]
+                yield self.names[place], low.maximum(values.clamp(max=0)) if never_negative else low, high
+
+    def _ratios(self, outputs: Tensor, targets: Tensor) -> dict[str, Ratio]:
+        ratios = regression_ratios(self.answers(outputs), targets, self.fact("log_floors"))
+        return {name: ratio for name, ratio in ratios.items() if name in self.headline_metrics}
+
+    def warnings_about(self, scores: Metrics, review: dict[str, Any], stage: str) -> list[str]:
+        found = super().warnings_about(scores, review, stage)
+        for name in self.names if not found else ():
+            found += verdicts.against_baseline(self, scores, stage, f"rmse/{name}")
+        margins = zip(self.names, self.calibration.get("margins", []), strict=False)
+        if stage == "val" and (lacking := [name for name, margin in margins if margin is None]):
+            found.append(f"predictions have no interval for {listed(lacking)}: that takes 9 validation photos.")
+        return found
 
     def probe_loss(self, outputs: Tensor, encoded: Tensor) -> Tensor:
         if self.hparams["loss"] == "l1":
             # At L1's corners the solver stalls, wherever rounding leaves it.
-            return functional.smooth_l1_loss(outputs, encoded, beta=0.05)
+            return _over_known(functools.partial(functional.smooth_l1_loss, beta=0.05), outputs, encoded)
         return self._loss(outputs, encoded)
 
     def _batch_metrics(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
-        return {"mse": functional.mse_loss(self.answers(outputs), self.answers(encoded))}
+        return {"mse": _over_known(functional.mse_loss, self.answers(outputs), self.answers(encoded))}
 
     def _evaluate(self, outputs: Tensor, targets: Tensor, stage: str) -> tuple[Metrics, Metrics, dict[str, Any]]:
         predicted, floors = self.answers(outputs), self.fact("log_floors")
@@ -161,9 +231,18 @@ class ImageRegressor(ImageTask):
             for prefix, values in ((stage, predicted), ("baseline", mean)):
                 own = regression_metrics(values[:, one], targets[:, one], floors[one])
                 details |= {f"{prefix}/{name}/{target}": value for name, value in own.items()}
-        worst = (outputs - encoded).abs().amax(1).argsort(descending=True, stable=True)[:WORST_SHOWN]
+        for name, low, high in () if self.fitting else self.intervals(predicted):
+            true = targets[:, self.names.index(name)]
+            if (known := ~true.isnan()).any():
+                details[f"{stage}/coverage/{name}"] = float(((low <= true) & (true <= high))[known].double().mean())
+        worst = (outputs - encoded).abs().nan_to_num().amax(1).argsort(descending=True, stable=True)[:WORST_SHOWN]
         return result, details, {"predicted": predicted, "true": targets.float(), "worst": worst.tolist()}
 
     def forward(self, images: Tensor) -> Tensor:
-        self.fact("names")  # says so if there is no network yet
-        return self.answers(self.network(images))
+        return self.answers(self._from_pixels(images))
+
+
+def _over_known(loss: Any, outputs: Tensor, wanted: Tensor) -> Tensor:
+    """Take the mean over the targets that are not missing, without waiting to learn which those are."""
+    known = ~wanted.isnan()
+    return loss(outputs, wanted.where(known, outputs.detach())) * (known.numel() / known.sum().clamp(min=1))

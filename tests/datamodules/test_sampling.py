@@ -1,9 +1,14 @@
+import base64
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from datamodules.sampling import Position, RemainingBatches, evaluation_share, random_stream, shuffled_batches
+from datamodules.vision import look_alikes
 from datamodules.vision.sample import Sample
 from datamodules.vision.splits import make_split
+from lit_tasks.vision.thumbnails import thumbnail
 
 quick = settings(derandomize=True, deadline=None)
 
@@ -39,7 +44,10 @@ def test_a_position_yields_the_rest_of_its_own_epoch(epoch, batch):
 def samples_of(labels, groups=None):
     groups = groups or [None] * len(labels)
     pairs = enumerate(zip(labels, groups, strict=True))
-    return [Sample(str(n), str(n), (label,), group=group, digest=str(n), look=str(n)) for n, (label, group) in pairs]
+    grey = base64.b64encode(thumbnail(Image.new("RGB", (8, 8), "grey"))).decode()
+    samples = [Sample(str(n), str(n), (label,), None, "", group, str(n), str(n), grey) for n, (label, group) in pairs]
+    look_alikes.cluster(samples, [], by_class=True)
+    return samples
 
 
 @quick

@@ -41,6 +41,10 @@ class Backbone(nn.Module):
         """Return the features, and in training each auxiliary output with the weight of its loss."""
         return self.model(images), []
 
+    def with_patches(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the features, and those of each position as [B, positions, width] if the library gives them."""
+        return self(images)[0], None
+
     def prepare_auxiliary_heads(self, outputs: int, trained: bool) -> None:
         """Resize the auxiliary classifiers, if there are any."""
 

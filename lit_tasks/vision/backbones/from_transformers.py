@@ -38,13 +38,21 @@ class TransformersBackbone(Backbone):
         self._options = {"interpolate_pos_encoding": True} if resizable and resized else {}
 
     def forward(self, images: Tensor) -> tuple[Tensor, list[tuple[float, Tensor]]]:
+        return self._pooled(self.model(pixel_values=images, **self._options)), []
+
+    def with_patches(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         output = self.model(pixel_values=images, **self._options)
+        hidden = output.last_hidden_state
+        patches = hidden[:, self._leading_tokens :] if hidden.ndim == 3 else hidden.flatten(2).transpose(1, 2)
+        return self._pooled(output), patches
+
+    def _pooled(self, output: Any) -> Tensor:
         hidden, pooled = output.last_hidden_state, getattr(output, "pooler_output", None)
         if hidden.ndim == 3 and self._leading_tokens:
-            return torch.cat([hidden[:, 0], hidden[:, self._leading_tokens :].mean(1)], 1), []
+            return torch.cat([hidden[:, 0], hidden[:, self._leading_tokens :].mean(1)], 1)
         if pooled is not None:
-            return pooled.flatten(1), []
-        return hidden.mean((2, 3) if hidden.ndim == 4 else 1), []
+            return pooled.flatten(1)
+        return hidden.mean((2, 3) if hidden.ndim == 4 else 1)
 
     def native_state(self, head: nn.Linear) -> Weights:
         state = super().native_state(head)

@@ -2,15 +2,19 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from lit_tasks.console import say
 from lit_tasks.errors import UserError
 from lit_tasks.files import write_bytes
 from lit_tasks.vision.formats.model import ImageModel
 from lit_tasks.vision.formats.onnx_file import FIRST_MODERN_OPSET, write_onnx
+from lit_tasks.vision.linear_head import fit_probe
+from lit_tasks.vision.network import ImageNetwork
 from lit_tasks.weights import write_export
 
 METADATA_VERSION = 1
@@ -66,6 +70,8 @@ def write_onnx_model(task: ImageModel, path: Path, opset: int | None) -> None:
 def native_weights(task: ImageModel) -> dict[str, Tensor]:
     """Return the weights under the backbone library's names, with a regressor's units folded into the head."""
     network = task.network.merged()
+    if network.used:
+        _solve_plain_head(task, network)
     if task.names_option == "targets":
         if task.fact("log"):
             raise UserError("Bare weights cannot undo the logarithm of --model.log_targets. Use --format onnx.")
@@ -73,6 +79,21 @@ def native_weights(task: ImageModel) -> dict[str, Tensor]:
         network.head.weight.data *= scale[:, None]
         network.head.bias.data = network.head.bias.data * scale + torch.tensor(task.fact("centre"))
     return network.backbone.native_state(network.head)
+
+
+def _solve_plain_head(task: Any, network: ImageNetwork) -> None:
+    """Bare weights are a backbone and a linear head, and one that was solved beside extras is wrong without them."""
+    if (targets := task.calibration.get("targets")) is None:
+        raise UserError("This model has extra features, which bare weights cannot hold. Use --format onnx.")
+    features = task.calibration["reference"][:, : network.head.in_features]
+    with torch.enable_grad():
+        weight, bias = fit_probe(features, targets, task.strata(targets), task.plain_loss)
+    network.head.load_state_dict({"weight": weight, "bias": bias})
+    say(
+        f"Warning: bare weights cannot hold {' or '.join(network.extra(place).title for place in network.used)}, so "
+        f"they have a head that was solved again without, on {len(targets):,} training photos. The run's scores do "
+        "not apply to it. --format onnx holds the whole model, and --model.extra_features [] trains a plain one."
+    )
 
 
 def write_state_dict(task: ImageModel, path: Path) -> None:
