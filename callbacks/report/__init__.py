@@ -67,7 +67,7 @@ class RunReport(lightning.Callback):
             return
         if isinstance(task, Task) and task.best is not None:
             metrics, baseline = task.best["scores"], task.best["scores"].get(task.monitor.replace("val/", "baseline/"))
-            bar = page.error_bar(metrics, task.monitor)
+            bar = f" ({interval})" if (interval := page.error_bar(metrics, task.monitor)) else ""
             beside = "" if baseline is None else f"; {task.baseline_phrase} scores {baseline:.4g}"
             say(f"Best {task.monitor}: {metrics[task.monitor]:.4g}{bar}, in epoch {metrics['epoch']}{beside}.")
         elif isinstance(task, Task) and not sum(trainer.num_val_batches):

@@ -124,7 +124,7 @@ def warning(message: str) -> Html:
 def error_bar(scores: Mapping[str, float], name: str) -> str:
     if f"{name}_low" not in scores:
         return ""
-    return f" (95% interval {number(scores[f'{name}_low'])} to {number(scores[f'{name}_high'])})"
+    return f"95% interval {number(scores[f'{name}_low'])} to {number(scores[f'{name}_high'])}"
 
 
 def metrics_section(task: Task) -> Html:
@@ -135,10 +135,14 @@ def metrics_section(task: Task) -> Html:
 
 
 def scores_section(task: Task, scores: Mapping[str, float], stage: str, introduction: str) -> Html:
+    def cell(name: str) -> Html:
+        bar = error_bar(scores, name)
+        return tag("td", number(scores.get(name)), tag("small", bar) if bar else "")
+
     rows = [
         (
             tag("td", f"{stage}/{name}", tag("small", task.metric_meanings.get(re.sub(r"\d+_", "_", name), ""))),
-            tag("td", number(scores.get(f"{stage}/{name}")), tag("small", error_bar(scores, f"{stage}/{name}")[2:-1])),
+            cell(f"{stage}/{name}"),
             number(scores.get(f"baseline/{name}")),
         )
         for name in task.headline_metrics

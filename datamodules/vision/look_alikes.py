@@ -11,7 +11,8 @@ from lit_tasks.vision.similarity import look_alike_groups, near_copies
 
 # Two photos and their similarity, from 0 to 1.
 Pair = tuple[Sample, Sample, float]
-_LEAST_SIMILARITY = 0.75
+# Less similar pairs are kept together in a split, but are not named: simple pictures come that close by chance.
+SURE_SIMILARITY = 0.86
 
 
 def near_copy_pairs(samples: list[Sample]) -> list[Pair]:
@@ -19,9 +20,7 @@ def near_copy_pairs(samples: list[Sample]) -> list[Pair]:
     ordered, pixels = _in_order(samples)
     rows = thumbnails.has_detail(pixels).nonzero()[:, 0].tolist()
     found = near_copies(thumbnails.layouts(pixels[rows])) if rows else {}
-    pairs = [
-        (ordered[rows[a]], ordered[rows[b]], value) for (a, b), value in found.items() if value >= _LEAST_SIMILARITY
-    ]
+    pairs = [(ordered[rows[a]], ordered[rows[b]], value) for (a, b), value in found.items()]
     return sorted(pairs, key=lambda pair: -pair[2])
 
 

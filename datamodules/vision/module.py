@@ -230,7 +230,7 @@ class ImageDataModule(DataModule):
 
     def _name_near_copies(self, pairs: list[look_alikes.Pair], kept: set[int], stage: str) -> None:
         closest: dict[int, look_alikes.Pair] = {}
-        for *photos, similarity in pairs:
+        for *photos, similarity in (pair for pair in pairs if pair[2] >= look_alikes.SURE_SIMILARITY):
             seen, held_out = sorted(photos, key=lambda sample: _ORDER[sample.split])
             matters = stage == "fit" or held_out.split in _SPLITS_READ[stage]
             if matters and _ORDER[seen.split] < _ORDER[held_out.split] and {id(seen), id(held_out)} <= kept:
@@ -316,6 +316,8 @@ class ImageDataModule(DataModule):
         spec = self.input_spec
         if split in ("val", "test") and self.split_was_made and not self._fitting:
             self._keep_unseen(split)
+        elif split in ("val", "test") and not self._fitting:
+            self._warn_if_trained_on(split)
         targets = None if split == "predict" else self._targets(split)
         paths = (sample.file for sample in self.samples[split])
         geometry, plain_epochs = spec.get("preprocessing", Preprocessing()), spec.get("plain_epochs", 0)
@@ -327,6 +329,14 @@ class ImageDataModule(DataModule):
 
     def val_dataloader(self) -> Any:
         return [] if self._fitting and self.hparams["train_on_all"] else super().val_dataloader()
+
+    def _warn_if_trained_on(self, split: str) -> None:
+        seen = self.trained_on or set()
+        if known := [str(sample) for sample in self.samples[split] if hash_number(sample.digest) in seen]:
+            self.findings.warn(
+                f"the model was trained on {len(known)} of these {len(self.samples[split])} images, which flatters "
+                f"the scores: {listed(known, 3)}."
+            )
 
     def _cache_bytes(self, split: str) -> int:
         counts = {name: len(self.samples.get(name, ())) for name in ("train", "val")}

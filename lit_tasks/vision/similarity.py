@@ -35,7 +35,7 @@ def near_copies(points: Tensor) -> dict[tuple[int, int], float]:
 
 
 def look_alike_groups(points: Tensor) -> Iterator[list[int]]:
-    """Yield the rows of each cluster, by average linkage. Points with no structure stay alone."""
+    """Yield the rows of each cluster, by average linkage. Points that stay alone are left out."""
     from scipy.cluster.hierarchy import linkage, to_tree
 
     largest = min(2 * math.sqrt(len(points)), len(points) / 4)
@@ -43,10 +43,11 @@ def look_alike_groups(points: Tensor) -> Iterator[list[int]]:
         distances = torch.pdist(points[leaf].double()).numpy()
         typical, waiting = np.median(distances), [to_tree(linkage(distances, "average"))]
         while waiting:
-            node = waiting.pop()
+            if (node := waiting.pop()).is_leaf():
+                continue
             if node.dist < typical * (_GROUP_OF_TYPICAL if node.count <= largest else _LARGE_GROUP_OF_TYPICAL):
                 yield leaf[node.pre_order()].tolist()
-            elif not node.is_leaf():
+            else:
                 waiting += [node.left, node.right]
 
 

@@ -14,6 +14,8 @@ _ODDS, _MULTI_LABEL_ODDS = 3, 10
 # In robust standard deviations of the errors.
 _OUTLIER = 4
 _MOST_PAIRS = 1000
+# Among fewer photos, any two of one class are close beside the rest.
+_FEWEST_FOR_PAIRS = 60
 _SKETCH_WIDTH = 256
 
 
@@ -98,7 +100,7 @@ def find_suspects(task: Any, splits: list[tuple[Tensor, Tensor, Tensor]]) -> dic
     doubts, likelier = task.doubt(outputs, targets)
     rows = doubts.nan_to_num().nonzero()[:, 0]
     found = zip(rows.tolist(), doubts[rows].tolist(), task.spelt(likelier[rows]), strict=True)
-    pairs = copy_candidates(parts[0], parts[1], scaling) if len(parts) > 1 else []
+    pairs = copy_candidates(parts[0], parts[1], scaling) if len(parts) > 1 and len(places) >= _FEWEST_FOR_PAIRS else []
     return {
         "labels": [[*places[row], doubt, suggested] for row, doubt, suggested in found],
         "copies": [[int(splits[1][2][val]), int(splits[0][2][train]), value] for val, train, value in pairs],

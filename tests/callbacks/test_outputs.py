@@ -39,7 +39,7 @@ def test_the_classification_report_shows_mistakes_and_keeps_names_as_text(run):
     run(*CLASSIFY, "--data.root", "data", *flags)
     page = Page("run")
     assert not {"script", "b", "link"} & page.tags and all(source.startswith("data:") for source in page.sources)
-    assert (page.count("svg"), page.count("jpeg")) == (0, 1)  # one validation makes no curve
+    assert (page.count("svg"), page.count("jpeg")) == (0, 2)  # no curve of one validation; a mistake and a suspect
     assert {hostile, "Confusion matrix", "val/blue/mislabelled.png", "is blue", "0.8333"} <= set(page.text)
     assert "val/red/<b>.png is unreadable: the file is empty" in page.text
     assert "val/top5_accuracy" not in page.text  # always perfect with three classes
@@ -49,11 +49,12 @@ def test_the_classification_report_shows_mistakes_and_keeps_names_as_text(run):
 
 def test_the_regression_report(regressed):
     page = Page(regressed)
-    assert (page.count("svg"), page.count("jpeg")) == (3, 6)
+    held_out = sum(row["split"] == "val" for row in rows_of(regressed / "split.csv"))
+    assert (page.count("svg"), page.count("jpeg")) == (3, held_out)
     assert {"Always the training mean", f"{metrics(regressed)['baseline/rmse']:.4g}", "val/r2"} <= set(page.text)
     pairs = [match for text in page.text if (match := re.fullmatch(r"level: said (.*), is (.*)", text))]
     errors = [abs(float(match[1]) - float(match[2])) for match in pairs]
-    assert len(errors) == 6 and errors[0] == max(errors)
+    assert len(errors) == held_out and errors[0] == max(errors)
 
 
 def test_many_classes_get_a_picture_in_place_of_the_table(run):
@@ -68,7 +69,8 @@ def test_predicting_on_every_format_reports_the_rest(run, classified):
         "predict", "--ckpt_path", classified / "checkpoints/best.ckpt", "--input", FORMATS, "--output", "a/b.csv"
     ).err
     rows = {Path(row["path"]).name: row for row in rows_of("a/b.csv")}
-    assert len(rows) == 24 and list(rows["café 照片 (1).jpg"]) == ["path", "label", "confidence"]
+    columns = ["path", "label", "confidence", "p(blue)", "p(green)", "p(red)", "novelty", "unfamiliar"]
+    assert len(rows) == 24 and list(rows["café 照片 (1).jpg"]) == columns
     assert rows["reference.png"]["confidence"] == rows["really-png.jpg"]["confidence"]
     assert all(name in said for name in ("truncated.jpg", "empty.jpg", "not-found-page.jpg")) and "._" not in said
 
@@ -86,7 +88,9 @@ def test_predictions_for_a_table_reproduce_the_rmse(run, regressed):
     run("predict", "--ckpt_path", regressed / "checkpoints/best.ckpt", "--input", regressed / "split.csv")
     pairs = zip(rows_of(regressed / "split.csv"), rows_of("predictions.csv"), strict=True)
     errors = [float(true["level"]) - float(said["level"]) for true, said in pairs if true["split"] == "val"]
-    assert math.sqrt(sum(error**2 for error in errors) / 6) == pytest.approx(metrics(regressed)["val/rmse"], rel=1e-4)
+    assert math.sqrt(sum(error**2 for error in errors) / len(errors)) == pytest.approx(
+        metrics(regressed)["val/rmse"], rel=1e-4
+    )
 
 
 def test_multi_label_predictions_and_report(run, colours):
@@ -105,7 +109,7 @@ def test_multi_label_predictions_and_report(run, colours):
     )
     run("predict", "--ckpt_path", "run/checkpoints/best.ckpt", "--input", colours / "val")
     rows = rows_of("predictions.csv")
-    assert list(rows[0]) == ["path", "label", "confidence", "p(cold)", "p(fresh)"]
+    assert list(rows[0]) == ["path", "label", "confidence", "p(cold)", "p(fresh)", "novelty", "unfamiliar"]
     assert (
         all(row["label"] == tags[Path(row["path"]).parent.name] for row in rows) and "False alarms" in Page("run").text
     )

@@ -106,7 +106,7 @@ def test_the_check_is_remembered_until_a_file_changes(monkeypatch):
     colour_folders(Path("data"), 3)
     prepared("data")
     decoded, inspect = [], check._inspect
-    monkeypatch.setattr(check, "_inspect", lambda path: decoded.append(path.name) or inspect(path))
+    monkeypatch.setattr(check, "_inspect", lambda path, **more: decoded.append(path.name) or inspect(path, **more))
     prepared("data")
     assert decoded == []
     Path("data/red/1.png").write_bytes(b"gone")

@@ -87,7 +87,7 @@ def test_poor_agreement_is_warned_of(colours, capsys):
     task = fitted(classifier(mode="probe"), ImageFolderDataModule(colours))
     paths = copies(photo(Path("grey.png")))
     with torch.no_grad():  # large weights that cancel on this photo, so that rounding decides
-        features = task.network.features(task.preprocessing(paths[0])[None])[0]
+        features = task.network.with_embedding(task.preprocessing(paths[0])[None])[1][0]
         task.network.head.weight.normal_(std=3 / float(features.norm()) * 100)
         task.network.head.bias.copy_(-task.network.head.weight @ features)
     task.export("onnx-int8", Path("model.onnx"), opset=17, input="copies")

@@ -1,0 +1,134 @@
+"""The features and heads that the probe chooses among."""
+
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from PIL import Image
+
+import lit_tasks
+from datamodules import ImageFolderDataModule
+from lit_tasks import UserError
+from lit_tasks.vision import colour
+from lit_tasks.vision.linear_head import make_folds
+from lit_tasks.vision.patch_head import PatchHead, fit_patch_head
+from tests.helpers import checkpoint, classifier, differing, fitted, metrics, photo, write
+
+
+def tiny_dinov2(folder, blind=False, size=32):
+    """A blind one gives every photo the same features."""
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": size, "patch_size": 8}
+    model = transformers.Dinov2Model(transformers.Dinov2Config(**sizes))
+    model.embeddings.patch_embeddings.projection.weight.data *= not blind
+    model.save_pretrained(folder)
+    return folder
+
+
+def onnx_answers(task, paths):
+    task.export("onnx", Path("model.onnx"))
+    images = torch.stack([*map(task.preprocessing, paths)])
+    return onnxruntime.InferenceSession("model.onnx").run(None, {"image": (images / 255).numpy()})[0], images
+
+
+def test_the_histogram_has_each_colours_share_of_the_centre():
+    images = torch.zeros(1, 3, 112, 112, dtype=torch.uint8)
+    images[0, :, 28:84, 28:42] = torch.tensor([230, 60, 20]).view(3, 1, 1)  # a hue of 11 degrees
+    images[0, :, 28:84, 42:84] = torch.tensor([100, 170, 160]).view(3, 1, 1)  # of 171
+    shares = colour.centre_histogram(images).view(18, 4, 4) ** 2
+    assert [float(shares[0, 3, 3]), float(shares[8, 1, 2])] == pytest.approx([0.25, 0.75], abs=0.01)
+
+
+def test_the_probe_takes_what_helps_and_every_export_answers_rightly(run, colours):
+    flags = ["--model.backbone", tiny_dinov2("./blind", blind=True), "--data.root", colours]
+    extras = f"[histogram, {tiny_dinov2('./useless', blind=True)}]"
+    said = run(
+        "fit", "--config=classify", *flags, "--model.extra_features", extras, "--trainer.default_root_dir=run"
+    ).err
+    assert "histogram is used" in said and "useless' is left out" in said and metrics("run")["val/accuracy"] == 1
+    task = lit_tasks.load("run/checkpoints/best.ckpt")
+    found, images = onnx_answers(task, sorted(colours.glob("val/*/0.png")))
+    np.testing.assert_allclose(found, task(images).softmax(1).detach(), atol=1e-4)
+    assert found.argmax(1).tolist() == [0, 1, 2] and b"extras.1.backbone" not in Path("model.onnx").read_bytes()
+
+    tuned = lit_tasks.ImageClassifier(init_from="run/checkpoints/best.ckpt", mode="finetune", lr=0)
+    torch.testing.assert_close(fitted(tuned, ImageFolderDataModule(colours))(images), task(images))
+    with pytest.raises(UserError, match="one chain of layers"):
+        task.layered(2)
+
+
+def test_a_further_backbone_is_frozen_and_takes_its_own_size(colours):
+    options = {"extra_features": [tiny_dinov2("./seeing", size=48)], "mode": "lora"}
+    task = lit_tasks.ImageClassifier(tiny_dinov2("./blind", blind=True), **options)
+    fitted(task, ImageFolderDataModule(colours), 2)
+    own = transformers.Dinov2Model.from_pretrained("seeing").state_dict()
+    assert task.history[-1]["val/accuracy"] == 1 and not differing(
+        task.network.extras[0].backbone.model.state_dict(), own
+    )
+    found, images = onnx_answers(task, sorted(colours.glob("val/*/0.png")))
+    np.testing.assert_allclose(found, task(images).softmax(1).detach(), atol=1e-4)
+
+
+def test_bare_weights_get_a_head_of_their_own(colours, capsys):
+    task = fitted(lit_tasks.ImageClassifier(tiny_dinov2("./seeing"), mode="probe"), ImageFolderDataModule(colours))
+    task.use_extras([0], [])
+    task.network.head.weight.data.zero_()  # as if the histogram did all the work
+    task.calibration["targets"] = torch.eye(3)[torch.randperm(21, generator=torch.Generator().manual_seed(0)) // 7]
+    task.export("safetensors", Path("model.safetensors"))
+    model = transformers.Dinov2ForImageClassification(transformers.Dinov2Config.from_pretrained("seeing", num_labels=3))
+    model.load_state_dict(safetensors.torch.load_file("model.safetensors"))
+    images = torch.stack([*map(task.preprocessing, sorted(colours.glob("val/*/0.png")))]) / 255
+    assert model.eval()((images - task.network.mean) / task.network.std).logits.argmax(1).tolist() == [0, 1, 2]
+    assert "cannot hold the colour histogram" in capsys.readouterr().err
+
+
+def test_the_patch_head_counts_what_a_mean_cannot_see():
+    generator = torch.Generator().manual_seed(0)
+    marked = torch.rand(200, 16, generator=generator) < torch.rand(200, 1, generator=generator)
+    signs = torch.randint(2, (200, 16), generator=generator) * 2 - 1
+    patches = torch.randn(200, 16, 4, generator=generator) / 10 + (marked * signs)[..., None] + 5
+    counts, folds = marked.sum(1, keepdim=True) / 4, make_folds(torch.zeros(200).long(), torch.arange(200))
+
+    def loss(outputs, wanted):
+        return (outputs - wanted.nan_to_num()).where(~wanted.isnan(), 0).square().mean()
+
+    state, held_out = fit_patch_head(patches.half(), counts, folds, torch.zeros(1), loss)
+    (head := PatchHead(4, 1)).load_state_dict(state)
+    assert (held_out - counts).std() < counts.std() / 4 > (head(patches) - counts).abs().mean()
+
+
+def test_a_count_uses_the_patch_head_resumes_and_is_never_negative(run):
+    lines, random = ["image,marks"], np.random.default_rng(0)
+    for number in range(100):
+        marked = random.random((4, 4)) < random.random()
+        tiles = 128 + marked[..., None] * random.normal(0, 60, (4, 4, 3))
+        Image.fromarray(tiles.clip(0, 255).astype(np.uint8)).resize((32, 32), 0).save(f"{number}.png")
+        lines.append(f"{number}.png,{marked.sum()}")
+    flags = ["--model.backbone", tiny_dinov2("./seeing"), "--model.extra_features=[patches]", "--trainer.max_epochs=2"]
+    fit = ["fit", "--config=regress", "--data.table", write("marks.csv", "\n".join(lines)), *flags]
+    assert "patch head is used" in run(*fit, "--trainer.default_root_dir=run").err
+    run(*fit, "--trainer.default_root_dir=cut", "--trainer.max_steps=2")
+    run("fit", "--ckpt_path", "cut/checkpoints/last.ckpt", "--trainer.max_steps=-1")
+    assert not differing(checkpoint("cut")["state_dict"], checkpoint("run")["state_dict"])
+    task = lit_tasks.load("run/checkpoints/best.ckpt")
+    found, images = onnx_answers(task, ["0.png", "1.png", photo(Path("odd.png"), (0, 0, 0))])
+    np.testing.assert_allclose(found, task(images).detach(), atol=1e-3)
+    task.network.head.bias.data -= 100
+    assert task.predict("0.png")["marks"] == task.predict("0.png")["marks_low"] == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"extra_features": ["patches"], "mode": "probe"}, "regression only"),
+        ({"extra_features": ["colours"], "mode": "probe"}, "takes histogram, patches or a backbone"),
+        ({"extra_features": ["histogram"], "mode": "finetune"}, "has no probe"),
+    ],
+)
+def test_extras_that_cannot_be_had_are_refused(colours, options, message):
+    with pytest.raises(UserError, match=message):
+        fitted(classifier(**options), ImageFolderDataModule(colours))
