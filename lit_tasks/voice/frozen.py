@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from lit_tasks.distributed import is_sharded
+from lit_tasks.products import Linear
 from lit_tasks.training.base import TaskCallback, averagers
-from lit_tasks.voice.networks.products import Linear
 
 _TYPES = {"16-mixed": torch.float16, "bf16-mixed": torch.bfloat16}
 

@@ -9,11 +9,12 @@ import safetensors.torch
 import torch
 import transformers
 from PIL import Image
+from torch.utils.flop_counter import FlopCounterMode
 
 import lit_tasks
 from datamodules import ImageFolderDataModule
 from lit_tasks import UserError
-from lit_tasks.vision import colour
+from lit_tasks.vision import backbones, colour
 from lit_tasks.vision.linear_head import make_folds
 from lit_tasks.vision.patch_head import PatchHead, fit_patch_head
 from tests.helpers import checkpoint, classifier, differing, fitted, metrics, photo, write
@@ -132,3 +133,16 @@ def test_a_count_uses_the_patch_head_resumes_and_is_never_negative(run):
 def test_extras_that_cannot_be_had_are_refused(colours, options, message):
     with pytest.raises(UserError, match=message):
         fitted(classifier(**options), ImageFolderDataModule(colours))
+
+
+def test_frozen_layers_give_the_same_features_with_either_product(monkeypatch):
+    sizes = {"hidden_size": 384, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained("wide")
+    backbone, images = backbones.create("./wide", True, None, None).requires_grad_(False), torch.rand(2, 3, 32, 32)
+    features = []
+    for is_amd in (False, True):
+        monkeypatch.setattr("lit_tasks.products._is_amd", lambda is_amd=is_amd: is_amd)
+        with FlopCounterMode(display=False) as counter:
+            features.append(backbone(images)[0])
+        assert (torch.ops.aten.addmm in counter.get_flop_counts()["Global"]) != is_amd
+    torch.testing.assert_close(*features, atol=1e-4, rtol=0)

@@ -8,10 +8,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lit_tasks import products
 from lit_tasks.media.audio import read_audio
 from lit_tasks.voice import flow, spectra, synthesis
 from lit_tasks.voice.module import mel_distance
-from lit_tasks.voice.networks import products, velocity
+from lit_tasks.voice.networks import velocity
 from lit_tasks.voice.networks.layers import Dropout
 from lit_tasks.voice.networks.vocoders import BigVGAN, HiFiGAN
 from lit_tasks.voice.versions import VERSIONS

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from lit_tasks import products
 from lit_tasks.console import say
 from lit_tasks.errors import UserError, listed
 from lit_tasks.files import read_text
@@ -38,13 +39,17 @@ class TransformersBackbone(Backbone):
         self._options = {"interpolate_pos_encoding": True} if resizable and resized else {}
 
     def forward(self, images: Tensor) -> tuple[Tensor, list[tuple[float, Tensor]]]:
-        return self._pooled(self.model(pixel_values=images, **self._options)), []
+        return self._pooled(self._run(images)), []
 
     def with_patches(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
-        output = self.model(pixel_values=images, **self._options)
+        output = self._run(images)
         hidden = output.last_hidden_state
         patches = hidden[:, self._leading_tokens :] if hidden.ndim == 3 else hidden.flatten(2).transpose(1, 2)
         return self._pooled(output), patches
+
+    def _run(self, images: Tensor) -> Any:
+        with products.in_frozen_layers(images):
+            return self.model(pixel_values=images, **self._options)
 
     def _pooled(self, output: Any) -> Tensor:
         hidden, pooled = output.last_hidden_state, getattr(output, "pooler_output", None)

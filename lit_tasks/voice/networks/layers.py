@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_tasks.voice.networks.products import linear
+from lit_tasks.products import linear
 
 
 def frame_mask(lengths: Tensor, frames: int) -> Tensor:

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from lit_tasks.products import Linear
 from lit_tasks.voice.networks.layers import Dropout, conv, frame_mask, join_heads, nested, split_heads
-from lit_tasks.voice.networks.products import Linear
 from lit_tasks.voice.versions import MEL_BANDS, Size
 
 # How far the two position convolutions carry a frame.
