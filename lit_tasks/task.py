@@ -39,6 +39,8 @@ class Task(SavedOptions, lightning.LightningModule, ABC):
     prediction_writer: ClassVar[Any] = None
     report_sections: ClassVar[tuple[Any, ...]] = ()
     test_report_sections: ClassVar[tuple[Any, ...]] = ()
+    # Each has `files`, and a function `write` that puts them beside the report and returns warnings and sections.
+    report_audits: ClassVar[tuple[Any, ...]] = ()
     fit_callbacks: ClassVar[tuple[Any, ...]] = ()
     importers: ClassVar[Mapping[str, Any]] = {}
     config_importers: ClassVar[tuple[Any, ...]] = ()

@@ -128,6 +128,18 @@ def regressor(**options):
     return lit_tasks.ImageRegressor(**TINY | options)
 
 
+def tiny_dinov2(folder, blind=False, size=32):
+    """Save a Hugging Face backbone. A blind one gives every photo the same features."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": size, "patch_size": 8}
+    model = transformers.Dinov2Model(transformers.Dinov2Config(**sizes))
+    model.embeddings.patch_embeddings.projection.weight.data *= not blind
+    model.save_pretrained(folder)
+    return folder
+
+
 def spawn(*arguments, **options):
     return subprocess.run(
         [*COMMAND, *map(str, arguments)], capture_output=True, encoding="utf-8", timeout=300, **options

@@ -6,7 +6,17 @@ import lit_tasks
 from callbacks import ImagePredictionWriter, RunCheckpoints, RunReport
 from datamodules import ImageFolderDataModule, ImageTableDataModule
 from lit_tasks import UserError
-from tests.helpers import SyncIsAnError, classifier, differing, fitted, metrics, regressor, rows_of, trainer
+from tests.helpers import (
+    SyncIsAnError,
+    classifier,
+    differing,
+    fitted,
+    metrics,
+    regressor,
+    rows_of,
+    tiny_dinov2,
+    trainer,
+)
 
 pytestmark = pytest.mark.gpu
 CUDA = {"accelerator": "cuda", "devices": 1}
@@ -53,6 +63,14 @@ def test_resuming_on_cuda_is_exact_and_works_on_the_cpu(colours, steps):
     resumed, unbroken = fit(15, f"{steps}.ckpt", **CUDA), fit(15, **CUDA)
     assert resumed.history == unbroken.history and not differing(resumed.state_dict(), unbroken.state_dict())
     assert fit(15, f"{steps}.ckpt").history[-1]["val/loss"] == pytest.approx(unbroken.history[-1]["val/loss"], abs=0.05)
+
+
+def test_the_probe_chooses_extras_on_cuda_and_their_steps_never_wait(levels):
+    task = lit_tasks.ImageRegressor(tiny_dinov2("./blind", blind=True), extra_features=["histogram", "patches"])
+    watchers = [SyncIsAnError(1, 2, 3), RunCheckpoints(), RunReport()]
+    fitted(task, ImageTableDataModule(levels, batch_size=4), 2, **CUDA, precision="bf16-mixed", callbacks=watchers)
+    on_cpu = lit_tasks.load("checkpoints/best.ckpt").predict(photo := levels.parent / "photos/1.png")
+    assert task.network.used == [0] and task.cuda().predict(photo) == pytest.approx(on_cpu, rel=1e-2, abs=1e-2)
 
 
 def test_a_non_finite_loss_is_caught_between_logging_steps(colours):

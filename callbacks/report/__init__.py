@@ -8,8 +8,7 @@ from typing import Any
 
 import lightning
 
-from callbacks import suspects
-from callbacks.report import images, page
+from callbacks.report import page
 from lit_tasks.checkpoint import declared
 from lit_tasks.console import say
 from lit_tasks.device import hardware_of
@@ -19,7 +18,6 @@ from lit_tasks.files import (
     METRICS,
     REPORT,
     SPLIT,
-    SUSPECTS,
     TEST_REPORT,
     as_path,
     check_replaceable,
@@ -27,6 +25,7 @@ from lit_tasks.files import (
     sample_of,
     write_text,
 )
+from lit_tasks.files import SUSPECTS as SUSPECTS
 from lit_tasks.task import Task
 
 _SECONDS_BETWEEN_REPORTS = 60
@@ -39,7 +38,6 @@ class RunReport(lightning.Callback):
 
     def __init__(self) -> None:
         self._next_report = 0.0
-        self._warnings: list[str] = []
 
     def on_fit_start(self, trainer: Any, task: lightning.LightningModule) -> None:
         refusal = None
@@ -72,8 +70,6 @@ class RunReport(lightning.Callback):
             say(f"Best {task.monitor}: {metrics[task.monitor]:.4g}{bar}, in epoch {metrics['epoch']}{beside}.")
         elif isinstance(task, Task) and not sum(trainer.num_val_batches):
             say("Nothing was validated, so there are no scores and no best.ckpt. The model is in last.ckpt.")
-        for warning in self._warnings:
-            say(f"Warning: {warning}")
         say(f"Report: {path}")
 
     def on_test_end(self, trainer: Any, task: lightning.LightningModule) -> None:
@@ -81,8 +77,6 @@ class RunReport(lightning.Callback):
             return
         path, data = as_path(trainer.default_root_dir) / TEST_REPORT, trainer.datamodule
         warnings = task.warnings_about(task.last_metrics, task.last_review, "test")
-        for warning in warnings:
-            say(f"Warning: {warning}")
         scored = f"These are the scores of {trainer.ckpt_path or 'the model'} on the test data."
         sections = [*map(page.warning, warnings), page.scores_section(task, task.last_metrics, "test", scored)]
         sections += (page.Html(part) for make in task.test_report_sections for part in declared(make)(task, data))
@@ -115,12 +109,13 @@ class RunReport(lightning.Callback):
             return None
         folder, data = as_path(trainer.default_root_dir), trainer.datamodule
         sections = [page.paragraph(status, "status")] if status else []
-        self._warnings = task.warnings_about(task.best["scores"], task.best["review"], "val") if task.best else []
-        doubtful = suspects.suspects_of(task, data) if _lists_suspects(task, data) else None
-        if doubtful is not None:
-            write_text(folder / SUSPECTS, suspects.as_csv(doubtful))
-            self._warnings += suspects.warnings_of(doubtful, folder / SUSPECTS)
-        sections += map(page.warning, self._warnings)
+        warnings = task.warnings_about(task.best["scores"], task.best["review"], "val") if task.best else []
+        audited = [audit.write(task, data, folder) for audit in _audits(task)]
+        for warning in (warning for found, _ in audited for warning in found):
+            warnings.append(warning)
+            if not status:
+                say(f"Warning: {warning}")
+        sections += map(page.warning, warnings)
         if task.best is None:
             sections.append(page.paragraph("No validation has finished, so there are no scores."))
         else:
@@ -129,8 +124,7 @@ class RunReport(lightning.Callback):
                 sections.append(page.curves_section(task))
             for make in task.report_sections if task.best["review"] else ():
                 sections += map(page.Html, declared(make)(task, data))
-        if doubtful is not None:
-            sections += images.suspects_sections(task, doubtful)
+        sections += (part for _, parts in audited for part in parts)
         write_text(folder / REPORT, _document(trainer, task, folder.absolute().name, sections))
         self._next_report = time.monotonic() + _SECONDS_BETWEEN_REPORTS
         return folder / REPORT
@@ -145,8 +139,8 @@ def _document(trainer: Any, task: Task, title: str, sections: list[page.Html]) -
     return page.document(f"{type(task).__name__}: {title}", sections + closing)
 
 
-def _lists_suspects(task: lightning.LightningModule, data: Any) -> bool:
-    return hasattr(task, "suspects") and hasattr(data, "near_copies")
+def _audits(task: lightning.LightningModule) -> list[Any]:
+    return [declared(audit) for audit in task.report_audits] if isinstance(task, Task) else []
 
 
 def _check_folder(folder: Path, task: lightning.LightningModule, data: Any) -> None:
@@ -157,7 +151,7 @@ def _check_folder(folder: Path, task: lightning.LightningModule, data: Any) -> N
     if getattr(data, "split_was_made", False):
         # A table cannot say whose it is, so it goes with the run beside it.
         recognisers[SPLIT] = lambda _: is_run_folder(folder) or _OUR_REPORT.search(sample_of(folder / REPORT))
-    if _lists_suspects(task, data):
-        recognisers[SUSPECTS] = lambda text: text.startswith(suspects.as_csv([]).encode())
+    for audit in _audits(task):
+        recognisers |= audit.files
     for name, is_ours in recognisers.items():
         check_replaceable([folder / name], inputs, is_ours, "--trainer.default_root_dir")

@@ -2,13 +2,14 @@
 
 import io
 from collections.abc import Iterable
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 
+from callbacks.image_suspects import LABEL, Suspect, as_csv, near_copies_of, suspects_of, warnings_of
 from callbacks.report.page import Html, number, paragraph, picture, plot, section, table, tag
-from callbacks.suspects import LABEL, Suspect, near_copies_of
-from lit_tasks.files import SUSPECTS
+from lit_tasks.files import SUSPECTS, write_text
 from lit_tasks.media.images import UnreadableImage, read_image
 from lit_tasks.vision.classifier import ImageClassifier
 from lit_tasks.vision.metrics import WORST_SHOWN, Metrics
@@ -46,7 +47,19 @@ def _described(task: ImageTask, scores: Metrics, review: dict[str, Any], stage: 
     return parts
 
 
-def suspects_sections(task: Any, suspects: list[Suspect]) -> list[Html]:
+class SuspectsAudit:
+    files: ClassVar = {SUSPECTS: lambda text: text.startswith(as_csv([]).encode())}
+
+    @staticmethod
+    def write(task: ImageTask, data: Any, folder: Path) -> tuple[list[str], list[Html]]:
+        if not hasattr(data, "near_copies"):  # only our data modules say which file a sample is
+            return [], []
+        suspects = suspects_of(task, data)
+        write_text(folder / SUSPECTS, as_csv(suspects))
+        return warnings_of(suspects, folder / SUSPECTS), _suspects_sections(task, suspects)
+
+
+def _suspects_sections(task: Any, suspects: list[Suspect]) -> list[Html]:
     labels = [suspect for suspect in suspects if suspect.problem == LABEL]
     shown = [
         _photo(task, s.sample, [f"labelled {s.label or 'nothing'}", f"looks like {s.suggested or 'nothing'}"])

@@ -33,6 +33,7 @@ from lit_tasks.vision.preprocessing import Preprocessing
 _SPLITS_READ = {"fit": {"train", "val"}, "validate": {"val"}, "test": {"test"}}
 # What a stage reads only to find near-copies of its own photos.
 _SPLITS_COMPARED = {"fit": {"test"}, "validate": set(), "test": {"train", "val"}}
+_SPLIT_OPTIONS = ("val_fraction", "split_seed", "group")
 _ORDER = {None: 0, "train": 0, "val": 1, "test": 2}
 _HOW_TO_GIVE = {
     "train": "a train/ folder, or --data.table",
@@ -367,7 +368,8 @@ class ImageDataModule(DataModule):
         if differs and self.split_was_made and self._task is not None and (seen := self.trained_on) is not None:
             # What looks alike depends on the release and on rounding, so a run keeps the split that it began with.
             saved = state_dict["settings"]
-            if all(saved.get(f"--data.{name}") == self.hparams[name] for name in ("val_fraction", "split_seed")):
+            same = all(saved.get(f"--data.{name}") == self.hparams[name] for name in _SPLIT_OPTIONS)
+            if same and not saved.get("--data.train_on_all"):
                 self._split_as_trained(seen)
         super().load_state_dict(state_dict)
 

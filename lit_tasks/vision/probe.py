@@ -31,6 +31,8 @@ class Probe(TaskCallback):
             return
         _forget(task)
         self._solved = False
+        if trainer.global_step == 0:  # a resumed run gets its own back from the checkpoint
+            task.calibration, task.suspects = {}, None
         self.undo.callback(_set_probing, task, False)
         self._has_explained = False
         if task.options.mode == "probe" and (unfit := [*averagers(trainer), *of_kind(trainer, LearningRateFinder)]):

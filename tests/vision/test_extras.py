@@ -1,5 +1,6 @@
 """The features and heads that the probe chooses among."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,22 +13,23 @@ from PIL import Image
 from torch.utils.flop_counter import FlopCounterMode
 
 import lit_tasks
-from datamodules import ImageFolderDataModule
+from datamodules import ImageFolderDataModule, ImageTableDataModule
 from lit_tasks import UserError
 from lit_tasks.vision import backbones, colour
 from lit_tasks.vision.linear_head import make_folds
 from lit_tasks.vision.patch_head import PatchHead, fit_patch_head
-from tests.helpers import checkpoint, classifier, differing, fitted, metrics, photo, write
-
-
-def tiny_dinov2(folder, blind=False, size=32):
-    """A blind one gives every photo the same features."""
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": size, "patch_size": 8}
-    model = transformers.Dinov2Model(transformers.Dinov2Config(**sizes))
-    model.embeddings.patch_embeddings.projection.weight.data *= not blind
-    model.save_pretrained(folder)
-    return folder
+from tests import ranks
+from tests.helpers import (
+    as_the_runtime_feeds,
+    checkpoint,
+    classifier,
+    differing,
+    fitted,
+    metrics,
+    photo,
+    tiny_dinov2,
+    write,
+)
 
 
 def onnx_answers(task, paths):
@@ -55,6 +57,12 @@ def test_the_probe_takes_what_helps_and_every_export_answers_rightly(run, colour
     found, images = onnx_answers(task, sorted(colours.glob("val/*/0.png")))
     np.testing.assert_allclose(found, task(images).softmax(1).detach(), atol=1e-4)
     assert found.argmax(1).tolist() == [0, 1, 2] and b"extras.1.backbone" not in Path("model.onnx").read_bytes()
+
+    model, *_ = task.export("jetson", Path("jetson"))
+    feed = as_the_runtime_feeds(photo(Path("square.png"), (150, 60, 110), size=(224, 224)), task.preprocessing.size)
+    pixels = torch.from_numpy(feed) * task.network.std + task.network.mean
+    shown = onnxruntime.InferenceSession(model).run(None, {"input_0": feed})[0]
+    np.testing.assert_allclose(shown, task(pixels).softmax(1).detach(), atol=1e-4)
 
     tuned = lit_tasks.ImageClassifier(init_from="run/checkpoints/best.ckpt", mode="finetune", lr=0)
     torch.testing.assert_close(fitted(tuned, ImageFolderDataModule(colours))(images), task(images))
@@ -146,3 +154,19 @@ def test_frozen_layers_give_the_same_features_with_either_product(monkeypatch):
             features.append(backbone(images)[0])
         assert (torch.ops.aten.addmm in counter.get_flop_counts()["Global"]) != is_amd
     torch.testing.assert_close(*features, atol=1e-4, rtol=0)
+
+
+def _chosen_on_ranks(backbone, table, **options):
+    task = lit_tasks.ImageRegressor(backbone)
+    data = ImageTableDataModule(table, batch_size=8 // options.get("devices", 1), seed=0)
+    fitted(task, data, 2, **options)
+    return task.network.used, task.history[0]["val/rmse"], task.predict(table.parent / "photos/1.png")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("strategy", [lambda: "ddp", lit_tasks.FSDP2Strategy])
+def test_two_ranks_choose_as_one_process_does(levels, strategy):
+    backbone = str(Path(tiny_dinov2("blind", blind=True)).absolute())
+    used, score, said = _chosen_on_ranks(backbone, levels)
+    for rank in ranks.call(partial(_chosen_on_ranks, devices=2, strategy=strategy()), backbone, levels):
+        assert rank[:2] == (used, pytest.approx(score, rel=0.01)) and rank[2].keys() == said.keys() and used

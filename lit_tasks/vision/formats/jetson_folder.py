@@ -31,7 +31,10 @@ def write_jetson_folder(task: ImageModel, folder: Path, checkpoint: Path | None,
     # The runtime has already applied ImageNet's statistics, so only the difference from them stays in the graph.
     network = deployed.network
     example = (deployed.example(1) - _MEAN) / _STD
-    network.mean, network.std = (network.mean - _MEAN) / _STD, network.std / _STD
+    if network.used:  # extras take the pixels themselves
+        deployed.register_forward_pre_hook(lambda _, inputs: inputs[0] * _STD + _MEAN)
+    else:
+        network.mean, network.std = (network.mean - _MEAN) / _STD, network.std / _STD
     written = [folder / f"{arch}.onnx", folder / "labels.txt", folder / "record.txt"]
     check_outputs(folder, [written[0], folder / "model_best.pth.tar"], [checkpoint])
     # The text files cannot say whose they are, so they go with the model beside them.
@@ -45,7 +48,7 @@ def write_jetson_folder(task: ImageModel, folder: Path, checkpoint: Path | None,
     history = own_entry(last_of_run(checkpoint))["history"] if checkpoint else task.history
     write_text(written[2], jetson.record_text(by_epoch(history)))
 
-    rebuilt = _as_its_exporter_builds(task, arch)
+    rebuilt = None if network.used else _as_its_exporter_builds(task, arch)
     if rebuilt is not None and torch.allclose(task.answers(rebuilt(example)), deployed(example), atol=TOLERANCE):
         written.append(folder / "model_best.pth.tar")
         write_export(written[-1], _both_layouts(task, arch, rebuilt, checkpoint))
