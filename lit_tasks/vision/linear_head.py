@@ -32,11 +32,11 @@ class Scaling:
 
     @classmethod
     def of(cls, features: Tensor, blocks: list[tuple[int, float]] | None = None) -> "Scaling":
-        """`blocks` has the width of each kind of feature, and the spread that it gets beside the others."""
+        """`blocks` has the width of each kind of feature, and the spread that it gets beside the others, or 0."""
         parts, blocks = features.split(BLOCK_ROWS), blocks or [(features.shape[1], 1.0)]
         centre = torch.stack([part.float().sum(0) for part in parts]).sum(0) / len(features)
         variances = torch.stack([(part - centre).square().sum(0) for part in parts]).sum(0) / len(features)
-        norm = (features.shape[1] / sum(spread**2 for _, spread in blocks)) ** 0.5
+        norm = (sum(width for width, spread in blocks if spread) / sum(spread**2 for _, spread in blocks)) ** 0.5
         factors = [
             # Below the floor, what varies is rounding.
             (norm * spread / (own.sum() + 1e-10 * means.square().sum()).sqrt().clamp(min=1e-12)).expand(width)
