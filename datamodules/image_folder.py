@@ -196,7 +196,8 @@ class ImageFolderDataModule(ImageDataModule):
                 f"There are {len(self.classes):,} classes; the limit is {MAX_CLASSES:,}. Check --data.label."
             )
         samples = self._of_known_classes(samples, self.classes, "train")
-        if unseen := sorted(set(self.classes) - set(_names([sample for sample in samples if sample.split == "val"]))):
+        unseen = sorted(set(self.classes) - set(_names([sample for sample in samples if sample.split == "val"])))
+        if unseen and not self.hparams["train_on_all"]:
             self.findings.note(f"No validation images for {listed(unseen)}, so the scores say nothing about them.")
         return samples
 

@@ -11,8 +11,8 @@ from lit_tasks.vision.similarity import look_alike_groups, near_copies
 
 # Two photos and their similarity, from 0 to 1.
 Pair = tuple[Sample, Sample, float]
-# Less similar pairs are kept together in a split, but are not named: simple pictures come that close by chance.
-SURE_SIMILARITY = 0.86
+# Simple pictures come a little less close by chance.
+_LEAST_SIMILARITY = 0.86
 
 
 def near_copy_pairs(samples: list[Sample]) -> list[Pair]:
@@ -21,7 +21,7 @@ def near_copy_pairs(samples: list[Sample]) -> list[Pair]:
     rows = thumbnails.has_detail(pixels).nonzero()[:, 0].tolist()
     found = near_copies(thumbnails.layouts(pixels[rows])) if rows else {}
     pairs = [(ordered[rows[a]], ordered[rows[b]], value) for (a, b), value in found.items()]
-    return sorted(pairs, key=lambda pair: -pair[2])
+    return sorted((pair for pair in pairs if pair[2] >= _LEAST_SIMILARITY), key=lambda pair: -pair[2])
 
 
 def cluster(samples: list[Sample], pairs: list[Pair], by_class: bool) -> None:

@@ -231,7 +231,7 @@ class ImageDataModule(DataModule):
 
     def _name_near_copies(self, pairs: list[look_alikes.Pair], kept: set[int], stage: str) -> None:
         closest: dict[int, look_alikes.Pair] = {}
-        for *photos, similarity in (pair for pair in pairs if pair[2] >= look_alikes.SURE_SIMILARITY):
+        for *photos, similarity in pairs:
             seen, held_out = sorted(photos, key=lambda sample: _ORDER[sample.split])
             matters = stage == "fit" or held_out.split in _SPLITS_READ[stage]
             if matters and _ORDER[seen.split] < _ORDER[held_out.split] and {id(seen), id(held_out)} <= kept:

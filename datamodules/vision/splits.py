@@ -6,8 +6,7 @@ from collections import Counter, defaultdict
 from datamodules.vision.sample import Sample
 from lit_tasks.errors import UserError
 
-# A cluster that would overshoot the share by more than this waits until the smaller ones have had their turn.
-_LARGEST_EXCESS = 1.1
+_NEARLY = 0.6
 
 
 def make_split(samples: list[Sample], fraction: float, seed: int, stratified: bool) -> None:
@@ -35,20 +34,19 @@ def make_split(samples: list[Sample], fraction: float, seed: int, stratified: bo
         for sample in unit:
             sample.split = "val"
 
-    def fits(counts: Counter[object]) -> bool:
-        return any(held[name] + count <= wanted[name] * _LARGEST_EXCESS for name, count in counts.items())
-
     clusters = defaultdict(list)
     for sample in samples:
         sample.split = "train"
         clusters[sample.cluster].append(sample)
     units = [(unit, strata(unit)) for unit in sorted(clusters.values(), key=lot)]
-    for sparing in (True, False):
-        # Rare classes choose first, while the common ones that come with them still have room.
-        for unit, counts in sorted(units, key=lambda pair: min(total[name] for name in pair[1])):
-            allowed = unit[0].split == "train" and leaves_some_to_train_on(counts) and (fits(counts) or not sparing)
-            if allowed and gain(counts) > 0:
-                hold_out(unit, counts)
+    full: set[object] = set()
+    # Rare classes choose first, while the common ones that come with them still have room.
+    for unit, counts in sorted(units, key=lambda pair: min(total[name] for name in pair[1])):
+        if gain(counts) <= 0:
+            # Topping a class up with whatever is small enough would fill validation with its odd photos.
+            full.update(name for name in counts if len(unit) > 1 and held[name] >= _NEARLY * wanted[name])
+        elif leaves_some_to_train_on(counts) and not full.issuperset(counts):
+            hold_out(unit, counts)
     # Where every unit is far larger than the share, the smallest is better than none.
     for unit, counts in sorted(units, key=lambda pair: len(pair[0])):
         if unit[0].split == "train" and not all(held[name] for name in counts) and leaves_some_to_train_on(counts):

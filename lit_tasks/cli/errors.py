@@ -22,7 +22,7 @@ from lit_tasks.options import OUR_PACKAGES
 # Lightning's advice that does not apply to our loaders and tasks, and its own use of deprecated torch names.
 _NOISE = (
     "(?s).*(have many workers|smaller than the logging interval|`max_epochs` was not set|LeafSpec|Grad strides"
-    "|GPU available but not used)"
+    "|GPU available but not used|Total length of `list` across ranks is zero)"
 )
 _LOG_LEVELS = {
     "lightning.pytorch": logging.WARNING,

@@ -52,7 +52,7 @@ def require_pixels(images: Any, is_training: bool) -> None:
     """Refuse what `forward` would otherwise fail on, or silently misread."""
     if not isinstance(images, Tensor):
         raise UserError(
-            f"Calling the task takes a tensor [batch, 3, height, width], not a {type(images).__name__}. "
+            f"Calling the task takes a tensor [batch, 3, height, width], and got {type(images).__name__}. "
             "For photos, call task.predict."
         )
     can_look = images.is_floating_point() and not (torch.compiler.is_compiling() or torch.jit.is_tracing())

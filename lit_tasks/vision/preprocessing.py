@@ -107,7 +107,7 @@ class Preprocessing:
 
 def _from_array(photo: Any) -> Image.Image:
     if not isinstance(photo, np.ndarray | torch.Tensor):
-        raise UserError(f"A photo is a path, an open file, a Pillow image or an array, not a {type(photo).__name__}.")
+        raise UserError(f"A photo is a path, an open file, a Pillow image or an array, not {type(photo).__name__}.")
     array = photo.numpy(force=True) if isinstance(photo, torch.Tensor) else photo
     array = array[..., 0] if array.shape[2:] == (1,) else array
     if not (array.size and array.ndim >= 2 and array.shape[2:] in ((), (3,), (4,))):

@@ -13,7 +13,7 @@ _TREES = 6
 # The second keeps a crowd of merely similar points from counting.
 _COPY_OF_TYPICAL, _COPY_OF_NEIGHBOURS, _NEIGHBOURS = 0.35, 0.5, 20
 # A group is tighter than this share of the typical distance, and if it is large, than the second.
-_GROUP_OF_TYPICAL, _LARGE_GROUP_OF_TYPICAL = 0.85, 0.3
+_GROUP_OF_TYPICAL, _LARGE_GROUP_OF_TYPICAL = 0.95, 0.3
 
 
 def near_copies(points: Tensor) -> dict[tuple[int, int], float]:
@@ -38,7 +38,7 @@ def look_alike_groups(points: Tensor) -> Iterator[list[int]]:
     """Yield the rows of each cluster, by average linkage. Points that stay alone are left out."""
     from scipy.cluster.hierarchy import linkage, to_tree
 
-    largest = min(2 * math.sqrt(len(points)), len(points) / 4)
+    largest = min(3 * math.sqrt(len(points)), len(points) / 3 - 1)
     for leaf in _leaves(points, torch.Generator().manual_seed(0)) if len(points) > 1 else ():
         distances = torch.pdist(points[leaf].double()).numpy()
         typical, waiting = np.median(distances), [to_tree(linkage(distances, "average"))]

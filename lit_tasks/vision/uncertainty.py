@@ -48,6 +48,8 @@ def error_bars(ratios: dict[str, Ratio], groups: Tensor) -> dict[str, float]:
             ends += _wilson(
                 float(ratio.score()), int((totals > 0).sum()) ** 2 / float((1 / totals[totals > 0]).sum() or 1)
             )
+        elif count < _FEWEST_GROUPS:
+            continue  # resamples of so few vary far too little
         if all(map(math.isfinite, ends)):
             bars |= {f"{name}_low": min(ends), f"{name}_high": max(ends)}
     return bars

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from lit_tasks.errors import listed
-
 # A class is rare with this share of the commonest one's training photos, or less.
 _RARE = 0.25
 _FEW_PHOTOS = 5
+_MOST_NAMED = 8
 _REMEDY = (
     "Check the labels and the report's mistakes. Then try more photos, a larger --model.image_size, or a stronger "
     "--model.backbone."
@@ -46,8 +45,16 @@ def of_classes(task: Any, review: dict[str, Any]) -> list[str]:
             unproven.append(found)
     balance = "" if task.hparams["balance_classes"] else " Try --model.balance_classes true."
     messages = (
-        (rare_missed, f"the model misses the rare class {listed(rare_missed)}.{balance} More photos of it help most."),
-        (missed, f"the model never finds the class {listed(missed)}. The confusion matrix shows what it says instead."),
-        (unproven, f"the rare class {listed(unproven)} has too few photos here to be judged. Add some.{balance}"),
+        (rare_missed, f"the model misses the rare class {_joined(rare_missed)}.{balance} More photos of it help most."),
+        (
+            missed,
+            f"the model never finds the class {_joined(missed)}. The confusion matrix shows what it says instead.",
+        ),
+        (unproven, f"the rare class {_joined(unproven)} has too few photos here to be judged. Add some.{balance}"),
     )
     return [message for names, message in messages if names]
+
+
+def _joined(classes: list[str]) -> str:
+    more = f" and {len(classes) - _MOST_NAMED} more" if len(classes) > _MOST_NAMED else ""
+    return ", ".join(classes[:_MOST_NAMED]) + more

@@ -37,7 +37,7 @@ def test_every_kind_of_photo_gets_the_commands_answer(run, task, classified, col
     [
         (np.full((8, 8, 3), 200.0), "from 200 to 200"),
         (np.zeros((3, 8, 8), np.uint8), r"not \[3, 8, 8\]"),
-        (7, "not a int"),
+        (7, "not int"),
         ("nowhere.png", "nowhere.png is not a file"),
     ],
 )

@@ -13,6 +13,8 @@ from torchmetrics.functional import classification
 
 import lit_tasks
 from datamodules import ImageFolderDataModule, ImageTableDataModule
+from datamodules.vision.sample import Sample
+from datamodules.vision.splits import make_split
 from lit_tasks import UserError
 from lit_tasks.vision.decisions import Decision, auroc_ratio
 from lit_tasks.vision.linear_head import make_folds
@@ -60,6 +62,19 @@ def test_a_made_split_keeps_the_shots_of_a_scene_together():
     data.setup("fit")
     train, val = ({sample.name.partition("-")[0] for sample in data.samples[split]} for split in ("train", "val"))
     assert len(data.samples["val"]) == 16 and not train & val and not data.near_copies
+
+
+def test_a_made_split_is_not_topped_up_with_the_photos_that_are_like_no_other():
+    sizes = [8] * 6 + [1] * 12
+    samples = [
+        Sample("", "", ("a",), digest=f"{c} {n}", cluster=c) for c, size in enumerate(sizes) for n in range(size)
+    ]
+    shares = []
+    for seed in range(200):
+        make_split(samples, 0.2, seed, True)
+        shares.append([np.mean([sample.split == "val" for sample in some]) for some in (samples, samples[-12:])])
+    of_all, of_odd = np.mean(shares, 0)
+    assert of_all == pytest.approx(0.2, abs=0.03) and of_odd < 1.5 * of_all
 
 
 def test_a_run_resumes_with_the_split_that_it_began_with(run, monkeypatch):
