@@ -6,6 +6,7 @@ import unicodedata
 
 from lit_tasks.errors import UserError, install_hint
 from lit_tasks.voice.text.reading import Reading
+from lit_tasks.voice.text.scripts import split_runs
 from lit_tasks.voice.text.symbols import IDS, PUNCTUATION
 
 MAX_CHARACTERS = 10_000
@@ -45,3 +46,23 @@ def read_aloud(text: str, code: str) -> Reading:
     if _SILENT.issuperset(phonemes):
         raise UserError(f"the text {line[:40]!r} has nothing to pronounce in the language '{code}'")
     return reading._replace(phonemes=phonemes, warnings=[*warnings, *reading.warnings])
+
+
+def read_runs(text: str, code: str) -> list[Reading]:
+    """Read each run of one language in a line, to be chained. `code` may also be "auto".
+
+    A line with nothing to pronounce raises `UserError`.
+    """
+    if len(text) > MAX_CHARACTERS:
+        raise UserError(f"the text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
+    line = unicodedata.normalize("NFC", " ".join(text.split()))
+    runs = [_read_run(run, language) for language, run in split_runs(line, code)]
+    if all(_SILENT.issuperset(run.phonemes) for run in runs):
+        raise UserError(f"the text {line[:40]!r} has nothing to pronounce in the language '{code}'")
+    return runs
+
+
+def _read_run(text: str, code: str) -> Reading:
+    require_language(code)
+    reading: Reading = importlib.import_module(f"{__name__}.{_LANGUAGES[code][0]}").read(text)
+    return reading._replace(phonemes=[each if each in IDS else "UNK" for each in reading.phonemes], language=code)
