@@ -2,32 +2,19 @@
 
 import functools
 import re
-import warnings
+from collections.abc import Callable, Mapping
 
-import cn2an
 import opencc
 
+from lit_tasks.voice.text.chinese_numbers import spell_numbers
+from lit_tasks.voice.text.pronunciations import cut_at
+from lit_tasks.voice.text.reading import Reading, unread
+from lit_tasks.voice.text.scripts import HAN
 from lit_tasks.voice.text.symbols import PUNCTUATION, without_repeated_punctuation
 
 _MARKS = str.maketrans(
-    dict.fromkeys("：；，·、/^", ",")
-    | dict.fromkeys("。$", ".")
-    | dict.fromkeys("~～", "…")
-    | {"！": "!", "？": "?", "—": "-"}
+    dict.fromkeys("：；，·、/^:;", ",") | dict.fromkeys("~～", "…") | {"。": ".", "！": "!", "？": "?", "—": "-"}
 )
-_DIGITS = str.maketrans("0123456789", "零一二三四五六七八九")
-_UNITS = {
-    "km": "千米",
-    "cm": "厘米",
-    "mm": "毫米",
-    "kg": "千克",
-    "ml": "毫升",
-    "m": "米",
-    "s": "秒",
-    "℃": "度",
-    "°C": "度",
-}
-_COUNTED = "个位只条张本件次天岁年点台辆杯种名块倍周万亿千百"
 
 
 @functools.cache
@@ -35,28 +22,35 @@ def _simplifier() -> opencc.OpenCC:
     return opencc.OpenCC("t2s")
 
 
-def _time(match: re.Match[str]) -> str:
-    minutes = (
-        "半" if match[2] == "30" else "" if match[2] == "00" else f"{match[2].replace('0', '零', match[2] < '10')}分"
-    )
-    return f"{int(match[1])}点{minutes}"
+def _simplified(text: str, is_known: Callable[[str], bool]) -> str:
+    """Keep a character whose simplified form is a rare one, or has no reading."""
+    pairs = zip(text, _simplifier().convert(text), strict=True)
+    return "".join(new if new == old or ("一" <= new <= "龥" and is_known(new)) else old for old, new in pairs)
 
 
-def _spell_numbers(text: str) -> str:
-    text = text.translate(str.maketrans("０１２３４５６７８９％", "0123456789%"))
-    text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", text)
-    text = re.sub(r"(?<!\d)(\d{4})[-/](\d\d?)[-/](\d\d?)(?!\d)", lambda m: f"{m[1]}年{int(m[2])}月{int(m[3])}日", text)
-    text = re.sub(r"(?<!\d)([01]?\d|2[0-3]):([0-5]\d)(?!\d)", _time, text)
-    text = re.sub(rf"(?<=\d)({'|'.join(_UNITS)})(?![A-Za-z])", lambda match: _UNITS[match[1]], text)
-    # Telephone numbers and codes are read digit by digit.
-    text = re.sub(r"(?<![\d.])(0\d{2,}|\d{11,})", lambda match: match[0].translate(_DIGITS).replace("一", "幺"), text)
-    text = re.sub(rf"(?<![\d.第])2(?=[{_COUNTED}])", "两", text)
-    with warnings.catch_warnings(action="ignore"):  # what it cannot convert stays, and is read digit by digit
-        return cn2an.transform(text, "an2cn").translate(_DIGITS)
-
-
-def normalize(text: str) -> tuple[str, list[str]]:
-    """Return simplified characters and punctuation, and the words in other scripts that were dropped."""
-    text = _spell_numbers(_simplifier().convert(text)).replace("...", "…").translate(_MARKS)
-    kept = re.sub(f"[^一-龥{re.escape(PUNCTUATION)}]", "", text)
-    return without_repeated_punctuation(kept), re.findall(r"[^\W_一-龥]+", text)
+def read_characters(
+    text: str,
+    language: str,
+    is_known: Callable[[str], bool],
+    pronounce: Callable[[str], list[list[str]]],
+    given: Mapping[str, list[str]],
+) -> Reading:
+    """
+    Args:
+        is_known: Whether the language has a reading for a character.
+        pronounce: Gives the phonemes of each character and mark of a normalised text.
+        given: The user's phonemes for some words.
+    """
+    given = {_simplified(word, is_known): phonemes for word, phonemes in given.items()}
+    text, warnings = spell_numbers(re.sub(f"[{HAN}]+", lambda match: _simplified(match[0], is_known), text))
+    text = re.sub(f"([{HAN}])々", r"\1\1", text.replace("...", "…").translate(_MARKS))
+    readable = {*PUNCTUATION, *"".join(given), *filter(is_known, set(re.findall(f"[{HAN}]", text)))}
+    normalized = without_repeated_punctuation("".join(each for each in text if each in readable))
+    dropped = "".join(" " if each in readable else each for each in text)
+    sounds, start = pronounce(normalized), 0
+    for piece, word in cut_at(given, normalized):
+        for place in range(len(word)):
+            sounds[start + place] = given[word][2 * place : 2 * place + 2]
+        start += len(piece)
+    phonemes = [symbol for sound in sounds for symbol in sound]
+    return Reading(phonemes, normalized, list(map(len, sounds)), warnings + unread([dropped], language))

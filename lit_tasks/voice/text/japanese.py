@@ -3,25 +3,43 @@
 import contextlib
 import io
 import re
+from collections.abc import Mapping
 from itertools import pairwise
 
-from lit_tasks.voice.text.reading import Reading
+from lit_tasks.voice.text.reading import Reading, unread
+from lit_tasks.voice.text.rules import Rule, rewrite
 from lit_tasks.voice.text.symbols import without_repeated_punctuation
 
 with contextlib.redirect_stdout(io.StringIO()):  # it prints advice on optional models
     import pyopenjtalk
 
 _SPOKEN = "A-Za-z0-9々\u3040-\u30ff\u4e00-\u9fff０-９Ａ-Ｚａ-ｚ\uff66-\uff9d"
-_MARKS = str.maketrans(dict.fromkeys("：；，·、", ",") | {"。": ".", "！": "!", "？": "?"})
+_MARKS = str.maketrans(dict.fromkeys("：；，·、:;", ",") | {"。": ".", "！": "!", "？": "?"})
 # OpenJTalk works in a buffer of fixed size.
 _LONGEST_PIECE = 500
+# OpenJTalk reads numbers and units, and is not shown the signs around them.
+_RULES = [
+    Rule(r"(?<=\d),(?=\d{3}(?!\d))", ""),
+    Rule(r"(?<=\d) ?[~〜] ?(?=\d)|(?<=\d:\d\d)-(?=\d)", "から"),
+    Rule(r"(?<!\d)(\d{4})[-/]0?(\d\d?)[-/]0?(\d\d?)(?!\d)", r"\1年\2月\3日"),
+    Rule(
+        r"(?<!\d)([01]?\d|2[0-4]):([0-5]\d)(?!\d)",
+        lambda match: f"{int(match[1])}時" + f"{int(match[2])}分" * (match[2] != "00"),
+    ),
+    Rule(r"(?<![\d.-])([\d.]+)-([\d.]+)(?![\d.-])", r"\1から\2", is_guess=True),
+    Rule(r"[¥￥](\d+)", r"\1円"),
+    Rule(r"\$([\d.]*\d)", r"\1ドル"),
+    Rule("%", "パーセント"),
+    Rule("℃|°C", "度"),
+]
 
 
-def read(text: str) -> Reading:
+def read(text: str, given: Mapping[str, list[str]]) -> Reading:
     normalized = without_repeated_punctuation(text)
-    pieces = re.findall(rf"([{_SPOKEN}]{{1,{_LONGEST_PIECE}}})|(\S)", normalized.replace("％", "パーセント").lower())
+    spelled, warnings = rewrite(normalized, _RULES)
+    pieces = re.findall(rf"((?:[{_SPOKEN}]|(?<=\d)\.(?=\d)){{1,{_LONGEST_PIECE}}})|(\S)", spelled.lower())
     phonemes = [sound for spoken, mark in pieces for sound in (_piece(spoken) if spoken else [mark.translate(_MARKS)])]
-    return Reading(phonemes, normalized)
+    return Reading(phonemes, normalized, warnings=warnings + unread((mark for _, mark in pieces), "Japanese"))
 
 
 def _piece(text: str) -> list[str]:

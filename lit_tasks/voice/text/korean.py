@@ -2,10 +2,12 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
 
 from ko_pron import romanise
 
 from lit_tasks.voice.text.reading import Reading, unread
+from lit_tasks.voice.text.rules import Rule, rewrite
 from lit_tasks.voice.text.symbols import IDS
 
 _GLIDES = dict(
@@ -15,7 +17,7 @@ _GLIDES = dict(
         strict=True,
     )
 )
-_MARKS = dict.fromkeys("：；，·、", ",") | {"。": ".", "！": "!", "？": "?", " ": "空"}
+_MARKS = dict.fromkeys("：；，·、:;", ",") | {"。": ".", "！": "!", "？": "?", " ": "空"}
 _DIGITS = "영일이삼사오육칠팔구"
 # Things and hours are counted in native numerals, and all else in Sino-Korean ones.
 _COUNTERS = "개(?!월|년|국)|명|마리|살|시|권|잔|병|그루|켤레|군데|가지|사람"
@@ -23,17 +25,29 @@ _NATIVE_TENS = ("", "열", "스물", "서른", "마흔", "쉰", "예순", "일�
 _NATIVE_ONES = ("", "한", "두", "세", "네", "다섯", "여섯", "일곱", "여덟", "아홉")
 # Sounds change across a space too, unless the next word starts with a vowel (the syllables 아 to 잏).
 _PHRASE = re.compile("[가-힣]+(?: (?![아-잏])[가-힣]+)*")
+_UNITS = {"%": "퍼센트", "℃": "도", "°C": "도", "km": "킬로미터", "cm": "센티미터", "mm": "밀리미터", "m": "미터"}
+_UNITS |= {"kg": "킬로그램", "g": "그램", "ml": "밀리리터", "L": "리터"}
+_RULES = [
+    Rule(r"(?<=\d) ?~ ?(?=\d)|(?<=\d:\d\d)-(?=\d)", "에서 "),
+    Rule(
+        r"(?<!\d)([01]?\d|2[0-4]):([0-5]\d)(?!\d)",
+        lambda match: f"{int(match[1])}시" + f" {int(match[2])}분" * (match[2] != "00"),
+    ),
+    Rule(r"(?<![\d.-])([1-9][\d.]*)-([\d.]+)(?![\d.-])", r"\1에서 \2", is_guess=True),
+    Rule(rf"(?<=\d) ?({'|'.join(_UNITS)})(?![A-Za-z/])", lambda match: _UNITS[match[1]]),
+]
 
 
-def read(text: str) -> Reading:
+def read(text: str, given: Mapping[str, list[str]]) -> Reading:
+    text, warnings = rewrite(text, _RULES)
     text = re.sub(rf"([0-9]+(?:,[0-9]{{3}})*)(?:\.([0-9]+))?(?=( ?(?:{_COUNTERS}))?)", _number, text)
-    lost = re.findall(r"[^\W_가-힣]+", text)
+    lost = re.findall("[^가-힣]+", text)
     spoken = _PHRASE.sub(_pronounced, re.sub(r"[^\W_가-힣]", "", text).strip())
     letters = "".join(_GLIDES.get(letter, letter) for letter in map(_letter, unicodedata.normalize("NFD", spoken)))
     phonemes = [
         _MARKS.get(letter, letter if letter in IDS else "停") for letter in re.sub("(?<=[ㄱ-ㅣ])$", ".", letters)
     ]
-    return Reading(phonemes, text, warnings=unread(lost, "Korean"))
+    return Reading(phonemes, text, warnings=warnings + unread(lost, "Korean"))
 
 
 def _number(match: re.Match[str]) -> str:

@@ -3,14 +3,16 @@
 import logging
 import re
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from pypinyin import Style, lazy_pinyin
 
-from lit_tasks.voice.text.chinese import normalize
-from lit_tasks.voice.text.reading import Reading, unread
-from lit_tasks.voice.text.symbols import PUNCTUATION
+from lit_tasks.voice.text.chinese import read_characters
+from lit_tasks.voice.text.reading import Reading
+from lit_tasks.voice.text.syllables import from_pinyin
+from lit_tasks.voice.text.symbols import IDS, PUNCTUATION
 
 with warnings.catch_warnings(action="ignore"):  # jieba uses names that Python has deprecated
     import jieba
@@ -38,19 +40,25 @@ class _Word:
     tag: str
 
 
-def read(text: str) -> Reading:
-    normalized, lost = normalize(text.replace("嗯", "恩").replace("呣", "母"))
-    phonemes: list[str] = []
-    counts: list[int] = []
-    for part in re.findall(f"[{re.escape(PUNCTUATION)}]|[一-龥]+", normalized):
-        if part in PUNCTUATION:
-            sounds = [["SP3" if part == "," and "^" in text else part]]
-        else:
-            sounds = [_split(syllable) for word in _words(part) for syllable in _syllables(word)]
-        phonemes += [symbol for sound in sounds for symbol in sound]
-        counts += map(len, sounds)
-    notes = ["'^' turns every comma of the line into the pause SP3"] if "^" in text else []
-    return Reading(phonemes, normalized, counts, notes + unread(lost, "Mandarin"))
+def read(text: str, given: Mapping[str, list[str]]) -> Reading:
+    reading = read_characters(text.replace("嗯", "恩").replace("呣", "母"), "Mandarin", _is_known, _pronounce, given)
+    if "^" not in text:
+        return reading
+    return reading._replace(
+        phonemes=["SP3" if symbol == "," else symbol for symbol in reading.phonemes],
+        warnings=["'^' turns every comma of the line into the pause SP3", *reading.warnings],
+    )
+
+
+def _is_known(character: str) -> bool:
+    return IDS.keys() >= set(from_pinyin(_pinyin(character)[0]))
+
+
+def _pronounce(text: str) -> list[list[str]]:
+    sounds: list[list[str]] = []
+    for mark, clause in re.findall(f"([{re.escape(PUNCTUATION)}])|([^{re.escape(PUNCTUATION)}]+)", text):
+        sounds += [[mark]] if mark else [from_pinyin(each) for word in _words(clause) for each in _syllables(word)]
+    return sounds
 
 
 def _pinyin(text: str) -> list[str]:
@@ -135,18 +143,3 @@ def _change_third_tones(text: str, tones: list[str]) -> None:
     for place in range(len(text) - 1):
         if tones[place] == tones[place + 1] == "3" and place not in kept:
             tones[place] = "2"
-
-
-def _split(syllable: str) -> list[str]:
-    sound, tone = syllable[:-1], syllable[-1]
-    if sound[0] in "aeo":
-        return [sound[0].upper() * 2, syllable]
-    initial = sound[:2] if sound[:2] in ("zh", "ch", "sh") else sound[0]
-    final = sound.removeprefix(initial)
-    if final == "i":
-        final = "ir" if initial in ("zh", "ch", "sh", "r") else "i0" if initial in "zcs" else "i"
-    elif initial in "jqxy" and final.startswith("u"):
-        final = "v" + final[1:]
-    elif initial == "y":
-        final = {"e": "E", "an": "En"}.get(final, final)
-    return [initial, final + tone]

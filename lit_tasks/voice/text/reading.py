@@ -1,7 +1,12 @@
-"""What a language's front end returns."""
+"""What a language's front end returns, and its warnings."""
 
-from collections.abc import Sequence
+import itertools
+import unicodedata
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+
+# Unicode files these under punctuation, though people say them.
+_SAID = "#%&*/@\\§‰‱′″"
 
 
 class Reading(NamedTuple):
@@ -20,5 +25,16 @@ class Reading(NamedTuple):
     language: str = ""
 
 
-def unread(words: Sequence[str], language: str) -> list[str]:
+def unread(dropped: Iterable[str], language: str) -> list[str]:
+    """Warn of the letters, numbers and signs in what was dropped. Nobody says brackets or quotes."""
+    words = ["".join(part) for each in dropped for said, part in itertools.groupby(each, _is_said) if said]
     return [f"{language} has no phonemes for {' '.join(words)[:60]!r}, which is left out"] if words else []
+
+
+def guessed(written: str, spoken: str) -> str:
+    return f"{written.strip()[:60]!r} is read as {spoken.strip()[:120]!r}, which is a guess"
+
+
+def _is_said(character: str) -> bool:
+    category = unicodedata.category(character)
+    return character in _SAID or (category.startswith(("L", "N", "S", "Co")) and character not in "`´~～")
