@@ -50,6 +50,11 @@ def read_tensors(path: PathLike) -> dict[str, Any]:
             f"ONNX files are not taken here, and {file} is one. Give the checkpoint that it was exported from, "
             "such as RUN/checkpoints/best.ckpt, or run it with ONNX Runtime."
         )
+    if file.stat().st_size < 1024 and file.read_bytes().startswith(b"version https://git-lfs"):
+        raise UserError(
+            f"{file} is a Git LFS pointer: the weights were not downloaded. "
+            "Run `git lfs pull` in its repository, or download the file itself."
+        )
     try:
         content = _read(file)
     except (PermissionError, UserError):

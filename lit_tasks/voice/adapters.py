@@ -10,6 +10,7 @@ from torch import Tensor
 from lit_tasks.errors import UserError, listed
 from lit_tasks.voice import files
 from lit_tasks.voice.networks.synthesizer import Synthesizer
+from lit_tasks.voice.strangers import refuse_strangers
 
 _TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
 # The original trains these two whole, beside the adapters.
@@ -70,6 +71,7 @@ class Start:
     def __init__(self, path: Path) -> None:
         content = files.read_weights(path)
         self.path, self.record, self._weights = path, files.record_of(path, content), files.tensors_of(content)
+        refuse_strangers(path, self._weights)
         self.rank = next((len(tensor) for key, tensor in self._weights.items() if ".lora_A." in key), None)
         folder = re.match(r"logs_s2_(v\d)_lora", path.absolute().parent.name)
         self.version = files.mark_of(path) or self.record.get("version") or (folder and folder[1])

@@ -149,6 +149,41 @@ def test_a_failed_resume_stops_the_run(run, tuned):
     assert path.read_bytes() == before
 
 
+def test_importing_a_resume_checkpoint(run, tuned):
+    task = lit_tasks.load(tuned / "checkpoints/last.ckpt")
+    weights = {key.replace("cfm.", "cfm.base_model.model.", 1): each for key, each in task.network.state_dict().items()}
+    base = save_base("s2Gv4.pth")
+    torch.save(
+        {"model": weights, "optimizer": {}, "iteration": 2, "config": {"lit_tasks": {"size": "tiny"}}}, "G_8.pth"
+    )
+    run("import", "G_8.pth", "--base", base, "--output", "voice.ckpt")
+    assert not differing(lit_tasks.load("voice.ckpt").network.state_dict(), task.network.state_dict())
+
+
+OLDER = ["enc_p.text_embedding.weight", "dec.conv_pre.bias", "quantizer.vq.layers.0._codebook.embed"]
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "keys", "mark", "named"),
+    [
+        ("weight", OLDER, b"05", "v2Pro model, and only v3 and v4"),
+        ("model", OLDER, b"PK", "GPT-SoVITS v2 model"),
+        ("model", ["discriminators.0.convs.0.bias"], b"PK", "a discriminator"),
+        ("generator", ["conv_pre.bias", "resblocks.0.convs1.0.bias"], b"PK", "--model.vocoder"),
+    ],
+)
+def test_other_files_of_the_original_are_named(run, wrapper, keys, mark, named):
+    torch.save({wrapper: dict.fromkeys(keys, torch.zeros(732))}, path := Path("other.pth"))
+    path.write_bytes(mark + path.read_bytes()[2:])
+    assert named in run("import", path, "--output", "voice.ckpt", status=1).err
+
+
+def test_a_git_lfs_pointer_is_named():
+    Path("s2Gv4.pth").write_bytes(b"version https://git-lfs.github.com/spec/v1\nsize 769000000\n")
+    with pytest.raises(UserError, match="Git LFS pointer: the weights were not downloaded"):
+        voice(base="s2Gv4.pth").build()
+
+
 def test_importing_a_lora_file(run, tuned, experiment):
     path = tuned / "SoVITS_weights_v4/singer_e3_s12_l32.pth"
     assert "needs its base" in run("import", path, "--output", "voice.ckpt", status=1).err

@@ -19,7 +19,8 @@ _FIRST_CODEBOOK = "quantizer.layers.0.embed"
 
 
 def is_seanet(weights: Weights) -> bool:
-    return _FIRST_CODEBOOK in weights
+    """Other networks, such as GPT-SoVITS, have the same quantizer."""
+    return _FIRST_CODEBOOK in weights and any(key.startswith(("encoder.", "decoder.")) for key in weights)
 
 
 def sizes_of(weights: Weights, path: Path) -> tuple[dict[str, Any], int]:
