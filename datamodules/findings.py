@@ -14,8 +14,8 @@ class Findings:
         notes: Everything else that the user was told, for the report.
     """
 
-    def __init__(self, quiet: bool = False) -> None:
-        self._quiet = quiet
+    def __init__(self, lists_all: str = "the run's report", quiet: bool = False) -> None:
+        self._lists_all, self._quiet = lists_all, quiet
         self.skipped: list[str] = []
         self.notes: list[str] = []
         self._faults: list[str] = []
@@ -38,7 +38,15 @@ class Findings:
         if self._warnings <= _MOST_WARNINGS_PRINTED:
             self._say(self.notes[-1])
         elif self._warnings == _MOST_WARNINGS_PRINTED + 1:
-            self._say("There are further warnings; the run's report lists them all.")
+            self._say(f"There are further warnings; {self._lists_all} lists them all.")
+
+    def warn_of_many(self, messages: list[str], printed: int) -> None:
+        """Print the first few of one kind, so that they do not bury the other kinds."""
+        for message in messages[:printed]:
+            self.warn(message)
+        if rest := messages[printed:]:
+            self.notes += [f"Warning: {message}" for message in rest]
+            self._say(f"The same goes for {len(rest)} more; {self._lists_all} lists them all.")
 
     def settle(self, skip: bool) -> None:
         """Stop with every fault found so far, or with `skip`, say that they are left out."""

@@ -6,10 +6,17 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from lit_tasks.media.audio import AudioInfo, length_at
+from lit_tasks.voice.versions import STORED_HOP, STORED_RATE
+
 # In frames of 20 ms. A bucket holds the lengths above one edge, up to and including the next.
 SHORTEST, LONGEST = 32, 1000
 _EDGES = (SHORTEST, *range(300, LONGEST + 1, 100))
 _FINE_EDGES = (SHORTEST, 50, 75, 100, 140, 190, 250, 320, 400, 500, 620, 780, LONGEST)
+
+
+def frames_of(info: AudioInfo) -> int:
+    return length_at(info.frames, info.rate, STORED_RATE) // STORED_HOP
 
 
 def length_fault(length: int) -> str | None:

@@ -6,6 +6,7 @@ from datamodules.checking import Outcome, check_files
 from datamodules.findings import Findings
 from datamodules.voice.datasets import Source
 from datamodules.voice.lists import Entry, Finder
+from datamodules.voice.quality import misfit
 from lit_tasks.errors import UserError, listed
 from lit_tasks.media.audio import AudioInfo, inspect_audio, is_audio_name
 from lit_tasks.voice.text import read_aloud, require_language
@@ -34,8 +35,8 @@ def find_sources(
         try:
             if entry.fault is not None or entry.path in sources:
                 raise UserError(entry.fault or "the recording is listed already")
-            _check_audio(entry, outcomes[str(entry.path)], is_reference, findings)
-            sources[entry.path] = Source(entry.where, entry.path, _phonemes(entry, findings))
+            seconds = _check_audio(entry, outcomes[str(entry.path)], is_reference, findings)
+            sources[entry.path] = Source(entry.where, entry.path, _phonemes(entry, seconds, findings))
         except UserError as error:
             if alone:
                 raise UserError(f"{entry.where}: {error}.") from error
@@ -51,7 +52,8 @@ def find_sources(
     return list(sources.values())
 
 
-def _check_audio(entry: Entry, outcome: Outcome, is_reference: bool, findings: Findings) -> None:
+def _check_audio(entry: Entry, outcome: Outcome, is_reference: bool, findings: Findings) -> float:
+    """Return its length in seconds."""
     if isinstance(outcome, str):
         raise UserError(f"it {outcome}")
     info = AudioInfo(*outcome)
@@ -64,12 +66,13 @@ def _check_audio(entry: Entry, outcome: Outcome, is_reference: bool, findings: F
         raise UserError(f"it lasts {seconds:.0f} s, and the limit is {_MOST_SECONDS}")
     if info.cut_short:
         findings.warn(f"{entry.where} is shorter than its header says. The {seconds:.2f} s that it holds are used.")
+    return seconds
 
 
-def _phonemes(entry: Entry, findings: Findings) -> list[int]:
+def _phonemes(entry: Entry, seconds: float, findings: Findings) -> list[int]:
     if entry.text is None:
         return [IDS[","]]  # the network needs something to attend to
     reading = read_aloud(entry.text, entry.language)
-    for warning in reading.warnings:
+    for warning in filter(None, [*reading.warnings, misfit(reading, seconds)]):
         findings.warn(f"{entry.where}: {warning}.")
     return [IDS[symbol] for symbol in reading.phonemes]

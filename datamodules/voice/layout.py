@@ -1,4 +1,4 @@
-"""Where things are in an experiment folder: the original's files, and the two that `prepare` adds."""
+"""Where things are in an experiment folder: the original's files, and those that `prepare` adds."""
 
 import json
 from pathlib import Path
@@ -18,6 +18,9 @@ class Layout:
         self.audio = root / "5-wav32k"
         self.dropped = root / "dropped.csv"
         self.record = root / "lit-tasks" / "prepared.json"
+        self.warnings = root / "lit-tasks" / "warnings.txt"
+        self.list, self.clips = root / "clips.list", root / "clips"
+        self.cuts, self.heard = root / "lit-tasks" / "cuts", root / "lit-tasks" / "heard"
 
     def speech_of(self, name: str) -> Path:
         return self.speech / f"{name}.pt"

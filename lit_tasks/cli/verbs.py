@@ -63,7 +63,8 @@ def export(verb: str, options: list[str]) -> None:
             for each in further:
                 own.add_argument(f"--{each.name}", type=Any if each.annotation is each.empty else each.annotation)
             extras |= _given(own.parse_args(rest), *(each.name for each in further))
-        spare_inputs(output_path(args.output), [args.ckpt_path])
+        output = args.output if getattr(module, "exports_ckpt", False) else output_path(args.output)
+        spare_inputs(output, [args.ckpt_path])
         if args.format == "onnx-int8" and args.input is None:
             _import_data_class(args.ckpt_path, args.trust_code, cleanup)
         print(*write(args.format, args.output, args.ckpt_path, **extras), sep="\n")
@@ -140,18 +141,58 @@ def code(verb: str, options: list[str]) -> None:
         print(*convert(args.input, args.output, args.bandwidth, args.format if encodes else args.sample_rate), sep="\n")
 
 
+def speak(verb: str, options: list[str]) -> None:
+    parser = _checkpoint_parser(verb, "Say a text in a tuned voice. What is not given is looked for beside its base.")
+    add, source = parser.add_argument, parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--text", help="what to say")
+    source.add_argument("--input", type=as_path, help="a text file of any length")
+    add("--output", type=as_path, required=True, help="the WAV file to write")
+    add("--gpt", type=as_path, help="the first stage: a checkpoint or a GPT file; by default s1v3.ckpt")
+    add("--language", help="en, zh, yue, ja or ko, each with English mixed in; by default auto, which goes by script")
+    add("--encoding", help="of an --input that is not Unicode, such as gbk; by default it is detected")
+    add("--split", help="sentences (the default), or GPT-SoVITS's cut0 to cut5")
+    add("--pronunciations", type=as_path, help="a file of words and how they are said, as for `prepare`")
+    add("--reference", type=as_path, help="3 to 10 s of the voice; by default a training clip")
+    add("--reference_text", help="what is said in it; by default the .txt file beside it")
+    add("--reference_language", help="by default that of --language")
+    add("--top_k", type=int, help="draw among so many tokens; by default 15, and 1 is greedy")
+    add("--top_p", type=float, help="draw among the tokens that have this probability together; by default 1")
+    add("--temperature", type=float, help="by default 1")
+    add("--repetition_penalty", type=float, help="by default 1.35")
+    add("--sample_steps", type=int, help="of the second stage; by default the checkpoint's")
+    add("--guidance", type=float, help="likewise")
+    add("--speed", type=float, help="the pace, from 0.5 to 2")
+    add("--pause", type=float, help="the seconds between pieces; by default 0.3")
+    add("--batch_size", type=int, help="how many pieces are decoded together; by default 4")
+    add("--seed", type=int, help="by default 0")
+    add("--base", type=as_path, help="the voice's base, if that has moved")
+    add("--encoder", help="the speech encoder's folder or hub name")
+    add("--vocoder", help="the vocoder's file")
+    add("--bert", help="for Mandarin, BERT's folder or hub name")
+    add("--device", help="such as cpu or cuda:1; by default CUDA if there is any")
+    args = parser.parse_args(options)
+
+    from lit_tasks.voice.command import speak_to_file
+
+    print(speak_to_file(**_given(args, *vars(args))))
+
+
 def prepare_options(options: list[str]) -> dict[str, Any]:
     parser = argparse.ArgumentParser("lightning prepare", description="Make the experiment folder of a voice run.")
     add = parser.add_argument
-    add(
-        "sources", nargs="+", help="a .list file, a metadata.csv, or a folder of recordings with .txt files beside them"
-    )
+    add("sources", nargs="+", help="a .list file, a metadata.csv, a recording, or a folder of recordings")
     add("--output", required=True, help="the experiment folder; what it has already is not prepared again")
     add("--encoder", help="a speech encoder's hub name or folder; by default chinese-hubert-base")
-    add("--language", default="en", help="of transcripts that do not name their own: en, zh, yue, ja or ko")
+    add(
+        "--transcribe",
+        metavar="MODEL",
+        help="a Whisper model, such as openai/whisper-base, to cut and transcribe recordings and to check transcripts",
+    )
+    add("--language", help="of sources that name none: en, zh, yue, ja or ko; by default en, or what Whisper hears")
+    add("--pronunciations", metavar="FILE", help="words and how they are said, one a line, such as: SQL = sequel")
     add("--encoding", help="of text files that are not Unicode, such as gbk; by default it is detected")
     add("--audio_folder", help="where the recordings of a list are, whatever its paths say")
-    add("--device", help="where the encoder runs; by default on CUDA if there is one")
+    add("--device", help="where the models run; by default on CUDA if there is one")
     return vars(parser.parse_args(options))
 
 

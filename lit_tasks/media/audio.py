@@ -126,9 +126,9 @@ class Recording:
             raise self._fault("has no audio track that can be decoded")
         return self._container.streams.audio[0].rate
 
-    def blocks(self, start: int = 0, size: int = _BLOCK) -> Blocks:
-        """Yield the samples from `start` on, with the channels averaged. Call it once."""
-        for block in self._from_ffmpeg(start, size) if self._file is None else self._from_libsndfile(start, size):
+    def blocks(self, start: int = 0, size: int = _BLOCK, mixed: bool = True) -> Blocks:
+        """Yield the samples from `start` on, with the channels averaged or as [samples, channels]. Call it once."""
+        for block in (self._from_ffmpeg if self._file is None else self._from_libsndfile)(start, size, mixed):
             if not (peak := np.abs(block).max()) <= MAX_PEAK:
                 raise self._fault(
                     f"has samples as large as {peak:.3g}, where full scale is 1"
@@ -149,7 +149,7 @@ class Recording:
         where = f" after {self.frames_read / self.rate:.2f} s" if self.frames_read else ""
         return self._fault(f"is damaged or cut off{where} ({first_line(error)[:80]})")
 
-    def _from_libsndfile(self, start: int, size: int) -> Blocks:
+    def _from_libsndfile(self, start: int, size: int, mixed: bool) -> Blocks:
         file = self._file
         if file.frames > MAX_HOURS * 3600 * self.rate:
             raise self._too_long()
@@ -158,11 +158,14 @@ class Recording:
             while skipped < start and len(block := file.read(min(start - skipped, _BLOCK))):
                 skipped += len(block)
             while len(block := file.read(size, "float32", always_2d=True)):
-                yield block[:, 0] if file.channels == 1 else block @ np.full(file.channels, 1 / file.channels, "f4")
+                if mixed:
+                    count = file.channels
+                    block = block[:, 0] if count == 1 else block @ np.full(count, 1 / count, "f4")
+                yield block
         except soundfile.SoundFileError as error:
             raise self._damaged(error) from error
 
-    def _from_ffmpeg(self, start: int, size: int) -> Blocks:
+    def _from_ffmpeg(self, start: int, size: int, mixed: bool) -> Blocks:
         import av
 
         # A frame lasts some 25 ms, and whoever takes a block pays as much for that as for a second.
@@ -171,7 +174,8 @@ class Recording:
 
         def queued() -> Blocks:
             for converted in to_floats.resample(queue.read()) if queue.samples > unwanted else ():
-                yield converted.to_ndarray()[:, unwanted:].mean(0)
+                channels = converted.to_ndarray()[:, unwanted:]
+                yield channels.mean(0) if mixed else channels.T
 
         try:
             for position, frame in self._frames(start):

@@ -1,7 +1,9 @@
 """Speech features from a transformers encoder, fed as GPT-SoVITS feeds its HuBERT."""
 
+import contextlib
 import hashlib
 import math
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -76,8 +78,9 @@ def _is_unused(key: str) -> bool:
     return key == "masked_spec_embed"  # for pretraining; transformers fills it at random where a file lacks it
 
 
-def _load(name: str, download: bool) -> Any:
-    from transformers import AutoModel
+@contextlib.contextmanager
+def quiet_transformers(name: str) -> Iterator[None]:
+    """Show no more than errors, and the progress of a download."""
     from transformers.utils import logging
 
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -85,9 +88,21 @@ def _load(name: str, download: bool) -> Any:
     if Path(name).is_dir():
         logging.disable_progress_bar()
     try:
-        model, report = AutoModel.from_pretrained(
-            name, dtype=torch.float32, output_loading_info=True, local_files_only=not download, **NO_REMOTE_CODE
-        )
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+def _load(name: str, download: bool) -> Any:
+    from transformers import AutoModel
+
+    try:
+        with quiet_transformers(name):
+            model, report = AutoModel.from_pretrained(
+                name, dtype=torch.float32, output_loading_info=True, local_files_only=not download, **NO_REMOTE_CODE
+            )
     except Exception as error:  # the hub and a damaged folder can fail in any way
         fetch = "" if download else f" A checkpoint downloads nothing: `hf download {name}` does."
         raise UserError(
@@ -95,10 +110,6 @@ def _load(name: str, download: bool) -> Any:
             "pretrained_models/chinese-hubert-base: give that folder as --encoder, or to predict as --model.encoder."
             + fetch
         ) from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
     if math.prod(getattr(model.config, "conv_stride", ())) != _ENCODER_HOP:
         raise UserError(f"{name} is no speech encoder with 50 frames a second, as HuBERT, wav2vec 2.0 and WavLM are.")
     if missing := [key for key in report["missing_keys"] if not _is_unused(key)]:

@@ -12,7 +12,7 @@ from lit_tasks import UserError
 from lit_tasks.voice.encoder import SpeechEncoder
 from tests.helpers import AUDIO, AUDIO_SECONDS, BAD_AUDIO, rows_of, write
 
-CLEAN = "00.wav\tHH AY1 DH EH1 R .\tNone\tHi  there.\n录音.wav\tG UH1 D D EY1\tNone\tGood day\n"
+CLEAN = "00.wav\tHH AY1 DH EH1 R .\tNone\tHi there.\n录音.wav\tG UH1 D D EY1\tNone\tGood day\n"
 LINES = ["{}00.wav|me|en|Hi | there.", "{}录音.wav|我|EN|Good day"]
 
 
@@ -64,6 +64,34 @@ def test_an_ljspeech_table(prepare, text):
 def test_a_speakers_name_in_the_third_field_is_not_taken_for_the_text(prepare):
     error = prepare(write("in/metadata.csv", "00|Hello there, everyone.|Anna\n"), status=1).err
     assert "line 1: the third field 'Anna'" in error
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "audio_file|text|speaker_name\nwavs/00.wav|Hi there.|narrator\nwavs/录音.wav|Good day|narrator\n",
+        "Speaker|File Name|Transcript\nme|00|Hi | there.\nme|录音|Good day\n",
+        "id|text|normalized_text\n00|Hi 2.|Hi there.\n录音|Good day|\n",
+        "vocal_path|speaker_name|language|text\n" + listed(),
+    ],
+)
+def test_a_header_names_the_columns(prepare, text):
+    prepare(write("in/metadata.csv", text))
+    assert table() == CLEAN and not dropped()
+
+
+@pytest.mark.parametrize("text", ["00|Hi there|the narrator\n录音|Good day|the narrator\n", "00|Hi there.|narrator\n"])
+def test_without_a_header_a_speaker_is_not_taken_for_a_short_text(prepare, text):
+    assert "'audio|text|speaker'" in prepare(write("in/metadata.csv", text), status=1).err
+
+
+@pytest.mark.parametrize(
+    "prefix", ["D:\\voices\\output\\wavs\\", "/content/output/wavs/", "output\\wavs\\", "./output/wavs/", ""]
+)
+def test_the_webuis_output_folder_can_be_moved(prepare, prefix):
+    Path("in/asr_opt").mkdir()
+    prepare(write("in/asr_opt/wavs.list", listed(prefix)))
+    assert table() == CLEAN and not dropped()
 
 
 def test_a_detected_encoding_is_named_with_a_line(prepare):
