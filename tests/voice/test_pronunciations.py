@@ -37,15 +37,24 @@ def test_words_are_said_as_the_file_says(language, text, phonemes):
     assert (" ".join(reading.phonemes), reading.warnings) == (phonemes, [])
 
 
+def test_prepare_takes_the_file(run, encoder, clips):
+    saved("SQL = sequel")
+    Path("in.list").write_text(f"{clips.with_name('00.wav')}|me|zh|用SQL。", encoding="utf-8")
+    run("prepare", "in.list", "--output=out", "--encoder", encoder, "--pronunciations=words.txt")
+    assert "\ty ong4 S IY1 K W AH0 L .\t" in Path("out/2-name2text.txt").read_text(encoding="utf-8")
+
+
 def test_a_file_from_windows_or_a_spreadsheet_is_the_same():
     assert saved(WORDS.replace("\n", "\r\n"), "utf-16") == saved(WORDS)
     assert saved('Word;Pronunciation\n"SQL";"sequel";;\n;;\n') == saved("SQL = sequel")
+    assert saved("My words\nnote,pronunciation,word\nchecked,sequel,SQL") == saved("SQL = sequel")
 
 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("alone", "is not a word and how it is said"),
+        ("GIF,jif,checked", "is not a word and how it is said"),
         ("cat K AE T", "AE is not in ARPAbet"),
         ("重庆 = chong2", "needs 2 syllables"),
         ("重庆 = chong qing", "has no tones"),

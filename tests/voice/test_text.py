@@ -114,6 +114,8 @@ def test_korean_follows_its_sound_changes():
         ("用iPhone15拍", "zh", "read in English"),
         ("好привет", "yue", "привет"),
         ("はい★", "ja", "★"),
+        ("はい、々あ", "ja", "々"),
+        ("住在1203室", "zh", "幺二零三"),
         ("等^再说", "zh", "SP3"),
         ("say 你好", "en", "你好"),
         ("漢가", "ko", "漢"),

@@ -3,12 +3,11 @@
 import importlib
 import importlib.util
 import re
-import unicodedata
 
 from lit_tasks.errors import UserError, install_hint
 from lit_tasks.voice.text.pronunciations import Pronunciations
 from lit_tasks.voice.text.reading import Reading
-from lit_tasks.voice.text.scripts import split_runs
+from lit_tasks.voice.text.scripts import plain, split_runs
 from lit_tasks.voice.text.symbols import IDS, PUNCTUATION
 
 MAX_CHARACTERS = 10_000
@@ -22,12 +21,6 @@ _LANGUAGES = {
 }
 LANGUAGES = tuple(_LANGUAGES)
 _SILENT = {*PUNCTUATION, "UNK", "SP3", "停", "空"}
-# Full-width letters, digits and signs, and units in one character such as ㎡, become the usual ones.
-_NARROW = {
-    point: unicodedata.normalize("NFKC", chr(point))
-    for point in (*range(0xFF01, 0xFF5F), *range(0x3380, 0x33E0))
-    if chr(point) not in "，！？；"
-}
 
 
 def language_code(written: str) -> str | None:
@@ -67,8 +60,7 @@ def read_runs(text: str, code: str, pronunciations: Pronunciations | None = None
     if len(text) > MAX_CHARACTERS:
         raise UserError(f"the text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}")
     given = pronunciations or Pronunciations()
-    visible = "".join(each for each in text if unicodedata.category(each) != "Cf")
-    line = given.respell(unicodedata.normalize("NFC", " ".join(visible.split())).translate(_NARROW))
+    line = given.respell(" ".join(plain(text).split()))
     parts = split_runs(line, code)
     runs = [_read_run(run, language, given) for language, run in parts]
     if all(_SILENT.issuperset(run.phonemes) for run in runs):

@@ -59,6 +59,7 @@ _RULES = [
         r"(?<![\d.])(?:0\d{2,3}-\d{7,8}|\d{3}[- ]\d{3,4}[- ]\d{4}|0\d{2,}|\d{11,}(?![\d.元人个]))",
         lambda match: _code(match[0]),
     ),
+    Rule(r"(?<![\d.])\d{3,}(?=室|路|房|次列车|航班|网站|热线)", lambda match: _code(match[0]), is_guess=True),
     Rule(rf"(?<![\d.])-?{_NUMBER}%?(?: ?[-+×*x÷/] ?{_NUMBER}%?)* ?= ?-?{_NUMBER}%?", _sum),
     Rule(r"(?<=\d) ?([+×*x÷]) ?(?=\d)", lambda match: match[1].translate(_SIGNS)),
     Rule(rf"(?<![\d.])({_NUMBER}){_DASH}(?={_NUMBER}%)", r"\1%到"),
@@ -70,7 +71,7 @@ _RULES = [
     Rule(rf"([$¥€£])({_NUMBER}[万亿]+)", lambda match: match[2] + _NORMALIZER.normalize(f"{match[1]}1")[1:]),
     Rule(r"(?<![\d.])(1000|[3-9]\d{3})(?=年)", lambda match: _quantity(match[0])),
     Rule(r"(?<![\d.])\d\d(?=年(?:出?生(?![活产涯命])|\d\d?月))", lambda match: match[0].translate(_DIGITS)),
-    Rule(r"(?:(?<=[第零])|(?<=星期|礼拜)|(?<=[^每一]周))2(?![\d.])|(?<![\d.])2(?=[日号月楼]|年级)", "二"),
+    Rule(r"(?:(?<=[第零])|(?<=星期|礼拜)|(?<=[^每一]周))2(?![\d.])|(?<![\d.])2(?=[日号月楼]|年级|单元)", "二"),
     Rule(rf"(?<![\d./:])2(?= ?{_COUNTED})", "两"),
     # With nothing to count, it may as well be a code or a year.
     Rule(

@@ -161,6 +161,11 @@ _RULES = [
         r"|(?:(?<=[Cc]all )|(?<=[Dd]ial ))\d{3}(?:-\d{4})?\b(?!,\d)",
         lambda match: ", ".join(map(_digit_by_digit, re.findall(r"\d+", match[0]))),
     ),
+    Rule(
+        r"(?i)\b((?:pin|code|zip|extension|room|flight)(?: is|:)? )(\d{3,})\b(?![,.]\d)",
+        lambda match: match[1] + _digit_by_digit(match[2]),
+        is_guess=True,
+    ),
     Rule(r"(?<!\d)\d+(?:\.\d+){2,}", lambda match: _groups(match, " point ")),
     Rule(r"(?<=\d:\d\d)-(?=\d)|(?<=\d)-(?=\d\d?:\d\d)", " to "),
     Rule(r"(?<!\d)\d+(?:[-/:]\d+){2,}", lambda match: _groups(match, " "), is_guess=True),

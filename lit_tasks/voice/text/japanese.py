@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Mapping
 from itertools import pairwise
+from typing import Any
 
 from lit_tasks.voice.text.reading import Reading, unread
 from lit_tasks.voice.text.rules import Rule, rewrite
@@ -38,12 +39,17 @@ def read(text: str, given: Mapping[str, list[str]]) -> Reading:
     normalized = without_repeated_punctuation(text)
     spelled, warnings = rewrite(normalized, _RULES)
     pieces = re.findall(rf"((?:[{_SPOKEN}]|(?<=\d)\.(?=\d)){{1,{_LONGEST_PIECE}}})|(\S)", spelled.lower())
-    phonemes = [sound for spoken, mark in pieces for sound in (_piece(spoken) if spoken else [mark.translate(_MARKS)])]
-    return Reading(phonemes, normalized, warnings=warnings + unread((mark for _, mark in pieces), "Japanese"))
+    phonemes: list[str] = []
+    dropped = [mark for _, mark in pieces]
+    for spoken, mark in pieces:
+        words = pyopenjtalk.run_frontend(spoken) if spoken else []
+        dropped += [word["string"] for word in words if word["pron"] == "、"]  # an unknown word becomes a pause
+        phonemes += _piece(words) if spoken else [mark.translate(_MARKS)]
+    return Reading(phonemes, normalized, warnings=warnings + unread(dropped, "Japanese"))
 
 
-def _piece(text: str) -> list[str]:
-    labels = pyopenjtalk.make_label(pyopenjtalk.run_frontend(text))
+def _piece(words: list[Any]) -> list[str]:
+    labels = pyopenjtalk.make_label(words)
     phonemes = []
     for label, following in pairwise(labels[1:]):
         sound = label.partition("-")[2].partition("+")[0]

@@ -1,18 +1,19 @@
 """A user's file of words, each with how it is said."""
 
+import csv
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from lit_tasks.errors import UserError
 from lit_tasks.files import PathLike, as_path, read_text
-from lit_tasks.voice.text.scripts import HAN, LATIN
+from lit_tasks.voice.text.scripts import HAN, LATIN, plain
 from lit_tasks.voice.text.syllables import from_jyutping, from_pinyin
 from lit_tasks.voice.text.symbols import ARPABET, IDS
 
-_HEADER = re.compile(r"(?i)words?\W+(pronunciation|phoneme|reading|sound|said)s?\W*")
-_SEPARATORS = (r"\t", "[=|]", "[,;:]", r"\s")
+_COLUMNS = (re.compile("(?i)words?"), re.compile("(?i)(pronunciation|phoneme|reading)s?"))
+_SEPARATORS = "\t=|,，;；:"
 _TONE_MARKS = "\u0304\u0301\u030c\u0300"
 _SYLLABLES: dict[str, Callable[[str], list[str]]] = {"zh": from_pinyin, "yue": from_jyutping}
 
@@ -56,12 +57,11 @@ def read_pronunciations(path: PathLike | None) -> Pronunciations:
     if path is None:
         return found
     earlier: dict[str, tuple[int, str]] = {}
-    for number, written in enumerate(read_text(as_path(path), "pronunciation file").split("\n"), 1):
-        line = unicodedata.normalize("NFKC", written).strip().strip('\t ,;"')
-        if not line or line.startswith(("# ", "##")) or line == "#" or (not earlier and _HEADER.fullmatch(line)):
-            continue
+    for number, cells in _rows(read_text(as_path(path), "pronunciation file")):
         try:
-            word, said = _fields(line)
+            if len(cells) != 2 or not cells[0] or not re.search(r"\w", cells[1]):
+                raise UserError(f"{' '.join(cells)[:40]!r} is not a word and how it is said, such as 'SQL = sequel'")
+            word, said = cells
             first, before = earlier.setdefault(word, (number, said))
             if before != said:
                 raise UserError(f"{word!r} is said otherwise on line {first}")
@@ -71,13 +71,23 @@ def read_pronunciations(path: PathLike | None) -> Pronunciations:
     return found
 
 
-def _fields(line: str) -> tuple[str, str]:
-    line = line.partition(" # ")[0]
-    parts = next((re.split(each, line, maxsplit=1) for each in _SEPARATORS if re.search(each, line)), [line, ""])
-    word, said = (" ".join(part.replace('"', " ").split()) for part in parts)
-    if not word or not re.search(r"\w", said):
-        raise UserError(f"{line[:40]!r} is not a word and how it is said, such as 'SQL = sequel'")
-    return word, said
+def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
+    """Give each entry's line and cells. A header chooses the columns, and what is above it is a title."""
+    lines = (re.sub(r"^\s*#+(\s.*)?$|\s# .*", "", line) for line in plain(text).split("\n"))
+    rows = [(number, cells) for number, cells in enumerate(map(_cells, lines), 1) if any(cells)]
+    for place, (_, header) in enumerate(rows):
+        columns = [at for name in _COLUMNS for at, cell in enumerate(header) if name.fullmatch(cell)]
+        if len(columns) == 2:
+            return ((number, [cells[at] for at in columns if at < len(cells)]) for number, cells in rows[place + 1 :])
+    return ((number, [cell for cell in cells if cell]) for number, cells in rows)
+
+
+def _cells(line: str) -> list[str]:
+    unquoted = re.sub('"[^"]*"', "", line)
+    separator = next((each for each in _SEPARATORS if each in unquoted.strip()), None)
+    if separator is None or len(line) > csv.field_size_limit():
+        return line.split(maxsplit=1)
+    return [" ".join(cell.split()) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))]
 
 
 def _add(found: Pronunciations, word: str, said: str) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 
 HAN = "\u3007\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 LATIN = "A-Za-zÀ-ÖØ-öø-ɏ"
@@ -12,6 +13,17 @@ _WORD = re.compile(f"(?P<unit>{_UNIT})|(?P<en>[{LATIN}]+)|(?P<ko>[가-힣]+)|(?P
 # 5G网络 and 3D打印 start with a Chinese number.
 _GRADE = re.compile(f"[0-9]+ ?[A-Z]{{1,2}} ?[{HAN}]")
 _CLAUSE = re.compile(r"(?:[^，。！？；：、,.!?;:…]|(?<=\d)[,.:：](?=\d))+")
+_NARROW = {
+    point: unicodedata.normalize("NFKC", chr(point))
+    for point in (*range(0xFF01, 0xFF5F), *range(0x3380, 0x33E0))
+    if chr(point) not in "，！？；"
+}
+
+
+def plain(text: str) -> str:
+    """Drop invisible marks, and give full-width letters, digits and signs, and units such as ㎡, their usual form."""
+    visible = "".join(each for each in text if each.isspace() or unicodedata.category(each) not in ("Cf", "Cc"))
+    return unicodedata.normalize("NFC", visible).translate(_NARROW)
 
 
 def split_runs(text: str, code: str) -> list[tuple[str, str]]:
