@@ -19,6 +19,7 @@ usage: lightning VERB [options]
   validate  score a checkpoint on the validation data:  lightning validate --ckpt_path CKPT
   test      score it on the test data:                  lightning test --ckpt_path CKPT
   predict   lightning predict --ckpt_path CKPT --input FILE_OR_FOLDER --output CSV_OR_FOLDER
+  speak     say a text in a tuned voice:  lightning speak --ckpt_path CKPT --text TEXT --output OUT.wav
   export    lightning export --ckpt_path CKPT --format FORMAT --output PATH
   import    convert another program's checkpoint:       lightning import FILE --output CKPT
   encode    compress audio with a codec:  lightning encode --ckpt_path CKPT --input PATH --output PATH
@@ -103,6 +104,7 @@ def _schedule(verb: str, options: list[str]) -> None:
 _VERBS: dict[str, Callable[[str, list[str]], None]] = {
     **dict.fromkeys(("fit", "validate", "test", "predict"), _run_trainer),
     "prepare": _prepare,
+    "speak": verbs.speak,
     "export": verbs.export,
     "import": verbs.import_,
     **dict.fromkeys(("encode", "decode"), verbs.code),

@@ -7,6 +7,7 @@ from datamodules.image_folder import ImageFolderDataModule
 from datamodules.image_table import ImageTableDataModule
 from datamodules.voice.module import VoiceDataModule
 from datamodules.voice.prepare import prepare_voice
+from datamodules.voice.token_module import VoiceTokenDataModule
 
 __all__ = [
     "AudioFolderDataModule",
@@ -14,6 +15,7 @@ __all__ = [
     "ImageFolderDataModule",
     "ImageTableDataModule",
     "VoiceDataModule",
+    "VoiceTokenDataModule",
     "demo_data",
     "prepare_voice",
 ]

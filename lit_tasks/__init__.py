@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lit_tasks.task import Task
     from lit_tasks.vision.classifier import ImageClassifier
     from lit_tasks.vision.regressor import ImageRegressor
+    from lit_tasks.voice.gpt.module import VoiceGPT
     from lit_tasks.voice.module import VoiceLoRA
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "PipelineStrategy",
     "Task",
     "UserError",
+    "VoiceGPT",
     "VoiceLoRA",
     "load",
 ]
@@ -35,6 +37,7 @@ _HOMES = {
     "ImageRegressor": "lit_tasks.vision.regressor",
     "PipelineStrategy": "lit_tasks.strategies.pipeline.strategy",
     "Task": "lit_tasks.task",
+    "VoiceGPT": "lit_tasks.voice.gpt.module",
     "VoiceLoRA": "lit_tasks.voice.module",
     "load": "lit_tasks.checkpoint",
 }

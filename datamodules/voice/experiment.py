@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import safetensors
@@ -35,6 +36,13 @@ _MOST_PHONEMES = 2000
 _TENSORS = ("speech", "spectrum", "mel")
 
 
+class Line(NamedTuple):
+    """A clip's phoneme ids, and its text as it is read out."""
+
+    phonemes: tuple[int, ...]
+    normalized: str
+
+
 @dataclass(frozen=True, slots=True)
 class Item:
     """
@@ -49,6 +57,7 @@ class Item:
     audio: Path
     speech: Path
     text: tuple[int, ...]
+    normalized: str
     length: int
     width: int
     digest: str
@@ -67,7 +76,8 @@ class Item:
 def read_experiment(root: Path, version: Version, findings: Findings) -> list[Item]:
     """Return the clips that can be trained on, by name, and report the rest."""
     layout = Layout(root)
-    rows = _read_table(layout, findings)
+    _require_finished(layout)
+    rows = read_lines(layout, findings)
     present = []
     for name in sorted(rows):
         audio, speech = layout.audio / name, layout.speech_of(name)
@@ -97,7 +107,7 @@ def read_experiment(root: Path, version: Version, findings: Findings) -> list[It
     return [item for item in items if item.width == items[0].width]
 
 
-def _read_table(layout: Layout, findings: Findings) -> dict[str, tuple[int, ...]]:
+def _require_finished(layout: Layout) -> None:
     if not layout.root.exists():
         raise UserError(f"The experiment folder {layout.root} does not exist.")
     if absent := [path.name for path in (layout.table, layout.speech, layout.audio) if not path.exists()]:
@@ -105,7 +115,10 @@ def _read_table(layout: Layout, findings: Findings) -> dict[str, tuple[int, ...]
             f"{layout.root} is not a finished experiment folder: it lacks {listed(absent)}. "
             "Make one with: lightning prepare CLIPS --output EXPERIMENT"
         )
-    rows: dict[str, tuple[int, ...]] = {}
+
+
+def read_lines(layout: Layout, findings: Findings) -> dict[str, Line]:
+    rows: dict[str, Line] = {}
     for number, line in enumerate(read_text(layout.table, "table", 1000, note=findings.note).split("\n"), 1):
         fields, where = line.split("\t"), f"{layout.table.name}, line {number}"
         if not line.strip():
@@ -119,14 +132,12 @@ def _read_table(layout: Layout, findings: Findings) -> dict[str, tuple[int, ...]
             findings.fault(f"{where}: {listed(unknown, 3)} is not a phoneme of GPT-SoVITS")
         elif not 0 < len(phonemes) <= _MOST_PHONEMES:
             findings.fault(f"{where} has {len(phonemes)} phonemes, and must have 1 to {_MOST_PHONEMES}")
-        elif rows.setdefault(name, text := tuple(IDS[symbol] for symbol in phonemes)) != text:
+        elif rows.setdefault(name, Line(text := tuple(IDS[each] for each in phonemes), fields[3])).phonemes != text:
             findings.fault(f"{where} lists {name} again, with other phonemes")
     return rows
 
 
-def _examine(
-    name: str, audio: Path, speech: Path, text: tuple[int, ...], version: Version, *outcomes: Outcome
-) -> Item | str:
+def _examine(name: str, audio: Path, speech: Path, line: Line, version: Version, *outcomes: Outcome) -> Item | str:
     for path, outcome in zip((audio, speech), outcomes, strict=True):
         if isinstance(outcome, str):
             return f"{path} {outcome}"
@@ -143,12 +154,12 @@ def _examine(
         _write(cached, tensors)
         shape = list(tensors["speech"].shape)
     width, length = shape
-    return Item(name, audio, speech, text, length, width, digest, cached, version)
+    return Item(name, audio, speech, *line, length, width, digest, cached, version)
 
 
 def _analysed(audio: Path, speech: Path, version: Version) -> dict[str, Tensor]:
     pcm = _read_pcm(audio)
-    features = _read_speech(speech, len(pcm) // STORED_HOP)
+    features = read_speech(speech, len(pcm) // STORED_HOP)
     return {key: tensor.contiguous() for key, tensor in analyse(pcm, features, version).items()}
 
 
@@ -218,14 +229,14 @@ def _read_pcm(path: Path) -> np.ndarray:
     return pcm
 
 
-def _read_speech(path: Path, frames: int) -> Tensor:
+def read_speech(path: Path, frames: int | None = None) -> Tensor:
     try:
         speech = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged file can fail in any way
         raise UserError(f"{path} is damaged, or holds more than a tensor") from error
     if not (isinstance(speech, Tensor) and speech.ndim == 3 and len(speech) == 1 and speech.is_floating_point()):
         raise UserError(f"{path} does not hold speech features of the shape [1, channels, frames]")
-    if speech.shape[2] not in (frames - 1, frames):
+    if frames is not None and speech.shape[2] not in (frames - 1, frames):
         raise UserError(f"{path} has {speech.shape[2]} frames and the audio {frames}, so it is from another recording")
     if not speech.isfinite().all():
         raise UserError(f"{path} holds values that are not finite")

@@ -18,14 +18,13 @@ from datamodules.voice.experiment import Item, read_experiment
 from datamodules.voice.inputs import find_sources
 from datamodules.voice.layout import Layout
 from datamodules.voice.lists import Finder
+from datamodules.voice.splits import held_out, repeats
 from lit_tasks.errors import UserError, check_range
 from lit_tasks.files import PathLike, csv_text, write_text
 from lit_tasks.voice.encoder import DEFAULT_ENCODER
 from lit_tasks.voice.module import Speaker
 from lit_tasks.voice.versions import VERSIONS, Version
 
-_SMALL_SET = 100
-_MOST_HELD_OUT = 64
 # In frames of 20 ms.
 _BEST_REFERENCE_LENGTH = 250
 _CODEBOOK_SAMPLE = 40_000
@@ -116,7 +115,7 @@ class VoiceDataModule(DataModule):
         option = "test_root" if stage == "test" else "root"
         if self.hparams[option] is None and not (self.hparams["demo"] and option == "root"):
             raise UserError(f"Give an experiment folder as --data.{option}. `lightning prepare` makes one.")
-        self._root = Path(self.hparams[option] or demo_experiment())
+        self._root = Path(self.hparams[option] or demo_experiment(self.input_spec.get("untrained", False)))
         items = read_experiment(self._root, self._version, self.findings)
         self.findings.settle(self.hparams["skip_bad"])
         if not items:
@@ -125,22 +124,17 @@ class VoiceDataModule(DataModule):
         if stage == "validate" and not self.items["val"]:
             raise UserError("--data.val_fraction is 0, so there is nothing to validate on.")
         if stage == "fit":
-            train, held_out = self.items["train"], len(self.items["val"])
-            repeats = f" An epoch goes through them {self._repeats} times." if self._repeats > 1 else ""
+            train, held = self.items["train"], len(self.items["val"])
+            again = f" An epoch goes through them {self._repeats} times." if self._repeats > 1 else ""
             seconds = sum(item.length for item in train) / 50
-            self.findings.note(f"{len(train)} training clips ({seconds:.0f} s), and {held_out} held out.{repeats}")
+            self.findings.note(f"{len(train)} training clips ({seconds:.0f} s), and {held} held out.{again}")
 
     def _split(self, items: list[Item]) -> dict[str, list[Item]]:
-        """Choose by content, so that most of the held-out clips stay held out when more are added."""
-        share, seed = self.hparams["val_fraction"], self.hparams["split_seed"]
-        order = {item.digest: hashlib.sha256(f"{seed} {item.digest}".encode()).digest() for item in items}
-        if share and len(order) < 2:
-            raise UserError(f"{self._root} has one clip, so none can be held out. Add more, or --data.val_fraction 0.")
-        count = min(max(round(share * len(order)), 1), len(order) - 1, _MOST_HELD_OUT) if share else 0
-        held_out = set(sorted(order, key=order.__getitem__)[:count])
+        options = self.hparams
+        held = held_out((item.digest for item in items), options["val_fraction"], options["split_seed"], self._root)
         return {
-            "train": [item for item in items if item.digest not in held_out],
-            "val": sorted((item for item in items if item.digest in held_out), key=lambda item: order[item.digest]),
+            "train": [item for item in items if item.digest not in held],
+            "val": [item for digest in held for item in items if item.digest == digest],
         }
 
     def _find_recordings(self) -> None:
@@ -169,7 +163,12 @@ class VoiceDataModule(DataModule):
 
         chosen = min(items, key=lambda item: abs(item.length - _BEST_REFERENCE_LENGTH))
         clip, encoder = chosen.load(), Layout(self._root).encoder() or {"name": DEFAULT_ENCODER, "digest": None}
-        reference = {"pcm": chosen.pcm(), "speech": clip.speech.clone(), "text": clip.text}
+        reference = {
+            "pcm": chosen.pcm(),
+            "speech": clip.speech.clone(),
+            "text": clip.text,
+            "normalized": chosen.normalized,
+        }
         return Speaker(self._root.name, encoder, reference, sample_speech)
 
     def dataset(self, split: str) -> Dataset[Any]:
@@ -182,8 +181,7 @@ class VoiceDataModule(DataModule):
 
     @property
     def _repeats(self) -> int:
-        count = len(self.items["train"])
-        return max(2, _SMALL_SET // count) if self.hparams["repeat_small"] and count < _SMALL_SET else 1
+        return repeats(len(self.items["train"])) if self.hparams["repeat_small"] else 1
 
     def plan_epoch(self, count: int, rank: int, ranks: int, random: np.random.Generator) -> list[list[int]]:
         lengths, seed = [item.length for item in self.items["train"]] * self._repeats, int(random.integers(2**63))

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -16,20 +16,26 @@ from lit_tasks.checkpoint import output_path, own_entry
 from lit_tasks.console import say
 from lit_tasks.distributed import gather, whole
 from lit_tasks.errors import UserError, check_choice, check_range
-from lit_tasks.files import check_outputs
+from lit_tasks.files import PathLike, check_outputs
 from lit_tasks.media.audio import fitted, length_at
 from lit_tasks.media.listening import LISTEN, comparison
 from lit_tasks.task import Task
 from lit_tasks.training.allocator import KeepFreedMemory
 from lit_tasks.training.base import TaskCallback, logs_at, of_kind
 from lit_tasks.training.schedule import RateSchedule
-from lit_tasks.voice import adapters, exports, files, flow, importing, synthesis
-from lit_tasks.voice.base import DEMO, Base, load_base
+from lit_tasks.voice import adapters, exports, files, flow, importing, speaking, synthesis
+from lit_tasks.voice.base import BUILT_IN, DEMO, Base, load_base
 from lit_tasks.voice.batches import Batch, Clip, analyse, collate
 from lit_tasks.voice.encoder import DEFAULT_ENCODER, SpeechEncoder, is_same_encoder
 from lit_tasks.voice.frozen import FrozenInAutocastType
+from lit_tasks.voice.gpt.bert import Bert, aligned_spans, find_bert
+from lit_tasks.voice.gpt.decoding import Sampler
+from lit_tasks.voice.gpt.finding import first_stage
+from lit_tasks.voice.gpt.module import VoiceGPT
 from lit_tasks.voice.networks.synthesizer import Synthesizer
+from lit_tasks.voice.pretrained import find_pretrained
 from lit_tasks.voice.synthesis import Sampling, Utterance
+from lit_tasks.voice.text.pronunciations import Pronunciations, read_pronunciations
 from lit_tasks.voice.versions import SIZES, STORED_RATE, VERSIONS
 from lit_tasks.voice.vocoding import Renderer
 
@@ -58,13 +64,13 @@ class Speaker(NamedTuple):
     Attributes:
         name: The experiment's, which exports are named after.
         encoder: The `identity` of the encoder that made its speech features.
-        reference: The `pcm`, `speech` and `text` of the clip that prompts synthesis.
+        reference: The `pcm`, `speech`, `text` and `normalized` text of the clip that prompts synthesis.
         sample_speech: Returns [frames, width] of speech features, to fit a new codebook to.
     """
 
     name: str
     encoder: dict[str, Any]
-    reference: dict[str, Tensor]
+    reference: dict[str, Any]
     sample_speech: Callable[[], Tensor]
 
 
@@ -152,7 +158,7 @@ class VoiceLoRA(Task):
         for name in self.source_options:
             if self.hparams[name] == "":
                 raise UserError(f"--model.{name} is empty.")
-            if self.hparams[name] is not None and (name, self.hparams[name]) != ("base", DEMO):
+            if self.hparams[name] is not None and not (name == "base" and self.hparams[name] in BUILT_IN):
                 self.hparams[name] = os.path.abspath(os.path.expanduser(self.hparams[name]))  # noqa: PTH100, PTH111
         if mode == "lora":
             self.baseline_name, self.baseline_phrase = "Base model", "the base model"
@@ -161,7 +167,7 @@ class VoiceLoRA(Task):
         self.name, self.progress = "voice", [0, 0]
         self._blueprint: dict[str, Any] | None = None
         self._encoder_used: dict[str, Any] = {"name": DEFAULT_ENCODER, "digest": None}
-        self._reference: dict[str, Tensor] | None = None
+        self._reference: dict[str, Any] | None = None
         self._base_values: dict[str, Tensor] = {}
         self._caveats_given: set[str] = set()
         self._coin_seed = 0
@@ -182,7 +188,7 @@ class VoiceLoRA(Task):
 
     @property
     def input_spec(self) -> dict[str, Any]:
-        return {"version": self.version}
+        return {"version": self.version, "untrained": self.hparams["base"] == DEMO}
 
     def adapt_to(self, info: Mapping[str, Any]) -> None:
         """Check that the data fits the network, and build that if no checkpoint has."""
@@ -283,7 +289,7 @@ class VoiceLoRA(Task):
             self._assemble(Base(Synthesizer(self.version, SIZES[blueprint["size"]]), ""), None)
             return
         source, remedy = self.hparams["base"], "Give its place with --model.base (for export, --base; for load, base=)."
-        if source != DEMO and not (source and Path(source).exists()):
+        if source not in BUILT_IN and not (source and Path(source).exists()):
             raise UserError(f"The checkpoint leaves out its base, which is not at {source}. {remedy}")
         base = self._load_base()
         if base.digest != blueprint["base"]:
@@ -448,13 +454,19 @@ class VoiceLoRA(Task):
     on_test_epoch_end = on_validation_epoch_end
 
     def on_predict_start(self) -> None:
-        name = self.hparams["encoder"] or self._encoder_used["name"]
+        self._encoder = self._load_encoder("--model.encoder")
+
+    def _load_encoder(self, flag: str, given: PathLike | None = None) -> SpeechEncoder:
+        name = str(given or self.hparams["encoder"] or self._encoder_used["name"])
+        chosen = given is not None or self.hparams["encoder"] not in (None, self._stored_encoder)
+        if not (chosen or Path(name).is_dir()):
+            name = str(find_pretrained(PureWindowsPath(name).name, self.hparams["base"]) or name)
         # A checkpoint must not choose what gets downloaded.
-        asked = name == DEFAULT_ENCODER or self.hparams["encoder"] not in (None, self._stored_encoder)
-        self._encoder = SpeechEncoder(name, self.device, download=asked)
-        if self._encoder.width != (width := self.network.size.unit_width):
-            raise UserError(f"--model.encoder gives {self._encoder.width} channels, and the network takes {width}.")
-        self._warn_of_encoder(self._encoder_used, self._encoder.identity)
+        encoder = SpeechEncoder(name, self.device, download=chosen or name == DEFAULT_ENCODER)
+        if encoder.width != (width := self.network.size.unit_width):
+            raise UserError(f"{flag} gives {encoder.width} channels, and the network takes {width}.")
+        self._warn_of_encoder(self._encoder_used, encoder.identity)
+        return encoder
 
     def predict_step(self, item: dict[str, Any], batch_idx: int, dataloader_idx: int = 0) -> dict[str, Any]:
         """Return the recording in the tuned voice, as `audio` [samples] and its `rate`."""
@@ -478,6 +490,81 @@ class VoiceLoRA(Task):
         if self._reference is None:
             raise UserError("An imported voice has no clip of its own. Give 3 to 10 s of it as --data.reference.")
         return Utterance(self._reference["pcm"] / 32768, self._reference["text"])
+
+    def speak(self, text: str, gpt: VoiceGPT | PathLike | None = None, **options: Any) -> tuple[Tensor, int]:
+        """Say a text of any length, and return its samples and their rate.
+
+        Args:
+            text: What to say.
+            gpt: The first stage, or its file; by default the s1v3.ckpt beside the base.
+            options: Those of `lightning speak`, such as language, reference, reference_text, speed and seed.
+        """
+        training = self.training
+        try:
+            sounds, rate = self.eval()._narrate(text, gpt, **options)
+            return torch.cat(list(sounds)), rate
+        finally:
+            self.train(training)
+
+    def _narrate(
+        self,
+        text: str,
+        gpt: VoiceGPT | PathLike | None = None,
+        *,
+        language: str = "auto",
+        split: str = "sentences",
+        pronunciations: PathLike | None = None,
+        reference: PathLike | None = None,
+        reference_text: str | None = None,
+        reference_language: str | None = None,
+        top_k: int = 15,
+        top_p: float = 1.0,
+        temperature: float = 1.0,
+        repetition_penalty: float = 1.35,
+        sample_steps: int | None = None,
+        guidance: float | None = None,
+        speed: float | None = None,
+        pause: float = 0.3,
+        batch_size: int = 4,
+        seed: int = 0,
+        encoder: PathLike | None = None,
+        vocoder: PathLike | None = None,
+        bert: PathLike | None = None,
+    ) -> tuple[Iterator[Tensor], int]:
+        """Check all the input, and return the sounds to come and their rate."""
+        self._record()
+        given = {"steps": sample_steps, "guidance": guidance, "speed": speed}
+        sampling = self._sampling(seed, self.hparams["speed"])._asdict()
+        sampling |= {name: value for name, value in given.items() if value is not None}
+        sampler = Sampler(top_k, top_p, temperature, repetition_penalty)
+        delivery = speaking.Delivery(sampler, Sampling(**sampling), pause, batch_size)
+        words = read_pronunciations(pronunciations)
+        pieces = speaking.read_pieces(text, speaking.checked_language(language, "language"), split, words)
+        heard_in = speaking.checked_language(reference_language or language, "reference_language")
+        heard, base = self._spoken_reference(reference, reference_text, heard_in, words), self.hparams["base"]
+        first = first_stage(gpt, self.network, base)
+        mandarin = any(piece.mandarin for piece in (*pieces, heard.transcript))
+        reader = Bert(find_bert(bert, base), "--bert") if mandarin else None
+        file = str(Path(vocoder).expanduser()) if vocoder else self.hparams["vocoder"]
+        render, listener = Renderer(self.version, file, base, "--vocoder"), self._load_encoder("--encoder", encoder)
+        narrator = speaking.Narrator(first, self.network, listener, reader, heard, delivery)
+        return narrator.sounds(pieces, render), render.rate
+
+    def _spoken_reference(
+        self, path: PathLike | None, text: str | None, language: str, words: Pronunciations
+    ) -> speaking.Reference:
+        if path is not None:
+            return speaking.read_reference(Path(path).expanduser(), text, language, words)
+        if text is not None:
+            raise UserError("--reference_text needs --reference.")
+        if self._reference is None:
+            raise UserError("An imported voice has no clip of its own. Give 3 to 10 s of it as --reference.")
+        phonemes, spans = self._reference["text"].cpu(), []
+        try:
+            spans = aligned_spans(phonemes.tolist(), self._reference.get("normalized", ""))
+        except UserError:
+            say("Warning: the checkpoint lacks its Mandarin clip's text, which BERT reads. Prefer a --reference.")
+        return speaking.stored_reference(self._reference["pcm"].cpu() / 32768, phonemes, spans)
 
     def _without_base(self, weights: dict[str, Tensor]) -> dict[str, Tensor]:
         return {

@@ -1,6 +1,6 @@
 """Say a recording's content again in the voice of a reference clip."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -56,13 +56,17 @@ def prompt_from_clip(network: Synthesizer, clip: Clip) -> Prompt:
 
 
 def prompt_from_recording(network: Synthesizer, encoder: SpeechEncoder, reference: Utterance) -> Prompt:
+    return prompt_from_clip(network, clip_from_recording(network, encoder, reference))
+
+
+def clip_from_recording(network: Synthesizer, encoder: Callable[[np.ndarray], Tensor], reference: Utterance) -> Clip:
     """Read a reference as the original's synthesis does, which is not as its training does."""
     wave, version = reference.wave.cpu(), network.version
     speech = encoder(np.pad(at_encoder_rate(wave.numpy()), (0, _PAUSE)))
     with torch.autocast("cpu", enabled=False):
         mel = spectra.mel(torchaudio.functional.resample(wave, STORED_RATE, version.mel_rate), version)
     clip = Clip(speech, spectra.spectrum(wave / wave.abs().max().clamp(1, 2)), mel, reference.text)
-    return prompt_from_clip(network, clip.to(speech.device))
+    return clip.to(speech.device)
 
 
 def continue_from(network: Synthesizer, prompt: Prompt, features: Tensor, sampling: Sampling) -> Tensor:

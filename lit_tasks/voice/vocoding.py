@@ -24,14 +24,14 @@ class Renderer:
         rate: Its sample rate.
     """
 
-    def __init__(self, version: Version, file: str | None, base: str | None) -> None:
+    def __init__(self, version: Version, file: str | None, base: str | None, flag: str = "--model.vocoder") -> None:
         path = Path(file) if file else _beside(base, version)
         self._version, self._vocoder = version, None if path is None else load_vocoder(path, version)
         self.name, self.rate = ("vocoder", version.output_rate) if path else ("Griffin-Lim", version.mel_rate)
         if path is None:
             say(
                 "There is no vocoder file, so sound is made by Griffin-Lim, which is metallic. "
-                f"--model.vocoder takes GPT-SoVITS's pretrained_models/{version.vocoder_file}."
+                f"{flag} takes GPT-SoVITS's pretrained_models/{version.vocoder_file}."
             )
         elif not file:
             say(f"Using the vocoder {path}.")
