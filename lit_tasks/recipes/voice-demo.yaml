@@ -1,11 +1,12 @@
-# LoRA on a tiny untrained voice network and generated sample clips; downloads nothing
+# LoRA on a tiny network that knows one generated singer, and clips of another; downloads nothing
 model:
   class_path: lit_tasks.VoiceLoRA
   init_args:
     version: v4
     size: tiny
-    base: demo
+    base: demo-singer
     lr: 0.005
+    lr_decay: 0.8
 data:
   class_path: datamodules.VoiceDataModule
   init_args:

@@ -3,10 +3,12 @@
 import hashlib
 import math
 import zlib
+from importlib import resources
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor
 
@@ -17,8 +19,9 @@ from lit_tasks.voice.encoder import DEFAULT_ENCODER
 from lit_tasks.voice.networks.synthesizer import Synthesizer
 from lit_tasks.voice.versions import SIZES, VERSIONS, Version
 
-# In the place of a path: untrained weights that the package generates, for the demo.
-DEMO = "demo"
+# In the place of a path: tiny weights that are generated and untrained, or were trained on generated vowels.
+DEMO, DEMO_SINGER = "demo", "demo-singer"
+BUILT_IN = (DEMO, DEMO_SINGER)
 
 
 class Base(NamedTuple):
@@ -37,10 +40,12 @@ def load_base(source: str, version: Version, size: str) -> Base:
     with torch.device("meta"):
         network = Synthesizer(version, SIZES[size])
     expected, encoder = network.state_dict(), None
+    if source in BUILT_IN and size != "tiny":
+        raise UserError(f"--model.base {source} is a network for voice-demo, and needs --model.size tiny.")
     if source == DEMO:
-        if size != "tiny":
-            raise UserError("--model.base demo is an untrained network for voice-demo, and needs --model.size tiny.")
         found = {key: _generated(key, tensor.shape) for key, tensor in expected.items()}
+    elif source == DEMO_SINGER:
+        found = safetensors.torch.load((resources.files("lit_tasks.voice") / f"{source}.safetensors").read_bytes())
     else:
         found, encoder = _read(Path(source), version, size)
         advice = f"The base must be a whole {version.name} model, such as {version.base_file}."

@@ -21,6 +21,7 @@ from tests.reference.weights import stand_in
 REFERENCE = REPOSITORY / "tests/reference/voice"
 QUICK = {"val_draws": 1, "val_samples": 1, "sample_steps": 2}
 FIT = ["fit", "--config", "voice-demo", "--data.repeat_small=false", "--data.batch_size=2"]
+FIT += ["--model.base=demo", "--model.lr_decay=0.999875"]
 FIT += [f"--model.{name}={value}" for name, value in QUICK.items()]
 
 

@@ -1,8 +1,13 @@
+import base64
+import io
+import re
 import shutil
 from pathlib import Path
 
 import lightning
+import numpy as np
 import pytest
+import soundfile
 import torch
 from lightning.pytorch.plugins import MixedPrecision
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -25,6 +30,17 @@ def test_the_demo_learns(run):
     run("fit", "--config", "voice-demo", "--trainer.max_epochs", 1, "--trainer.default_root_dir", "run")
     assert metrics("run")["val/loss"] < 0.85 * metrics("run")["baseline/loss"]
     assert exported("run") == ["demo_e1_s23_l32.pth"]
+    page = Path("run/report.html").read_text(encoding="utf-8")
+    sounds = [
+        soundfile.read(io.BytesIO(base64.b64decode(each)))[0] for each in re.findall(r'audio/wav;base64,([^"]+)', page)
+    ]
+    assert len(sounds) == 8 and "loud noise" not in page
+    for recording, tuned in zip(sounds[::4], sounds[3::4], strict=True):
+        spectra = [
+            np.abs(np.fft.rfft(sound[:32_000].reshape(-1, 128))).reshape(25, 10, -1).mean(1)
+            for sound in (recording, tuned)
+        ]
+        assert tuned.std() < 2 * recording.std() and np.corrcoef(*(each.ravel() for each in spectra))[0, 1] > 0.7
 
 
 @pytest.mark.parametrize(("recipe", "mark"), [("voice-v3", b"03"), ("voice-v4", b"04"), ("voice-small", b"04")])
