@@ -82,6 +82,8 @@ def prepare_voice(
     finder = Finder("en" if language is None else language, encoding, recordings)
     findings, name = Findings(str(layout.warnings)), _model_name(transcribe)
     entries = [entry for path in paths for entry in finder.entries(path, layout.root, findings)]
+    if name:
+        _spare_other_experiments(entries, paths, layout)
     chosen_device = functools.cache(lambda: _device(device))
     speech_encoder = functools.cache(lambda: _encoder(encoder, before, layout, chosen_device()))
 
@@ -139,6 +141,15 @@ def _model_name(given: PathLike | None) -> str | None:
     if given is None:
         return None
     return str(folder.absolute()) if (folder := Path(given).expanduser()).is_dir() else str(given)
+
+
+def _spare_other_experiments(entries: list[Entry], sources: list[Path], own: Layout) -> None:
+    """A folder of recordings may hold an earlier experiment, whose clips would be transcribed as new speech."""
+    for entry in (entry for entry in entries if entry.text is None and entry.fault is None):
+        other, named = Layout(entry.path.parent.parent), {entry.path, entry.path.parent} & set(sources)
+        made = entry.path.parent == other.audio or (entry.path.parent == other.clips and other.cuts.is_dir())
+        if made and not named and other.root.resolve() != own.root.resolve():
+            entry.fault = f"it is a clip of the experiment {other.root}"
 
 
 def _encoder(

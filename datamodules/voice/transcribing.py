@@ -1,6 +1,7 @@
 """Turn long or untranscribed recordings into lines of an experiment's clips.list, doing only what is not done yet."""
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -120,7 +121,11 @@ class Transcriber:
         longest = max(cut.clips, key=lambda clip: clip[2] - clip[1])
         odds = self._whisper().languages(self._write(entry.path, info, *longest))
         likeliest = max(odds, key=odds.__getitem__)
-        cut.language = told or max(LANGUAGES, key=lambda code: odds.get(code, 0))
+        guess = max(LANGUAGES, key=lambda code: odds.get(code, 0))
+        earlier = Counter(each.language for each in self._list.cuts.values() if each.listed)
+        if earlier and odds.get(guess, 0) <= _SURE:  # a word or two say little
+            guess = earlier.most_common(1)[0][0]
+        cut.language = told or guess
         asked = self._whisper().stand_in_for(cut.language)
         warnings = [f"is written as '{asked}', since the model does not know Cantonese"] * (asked != cut.language)
         if likeliest != asked and odds[likeliest] > _SURE:
@@ -129,7 +134,7 @@ class Transcriber:
                     f"it sounds like the language '{likeliest}'; if it is one of {listed(LANGUAGES)}, give --language"
                 )
             warnings.append(f"sounds like the language '{likeliest}', and is transcribed as '{told}'")
-        elif told is None and (cut.language != "en" or odds["en"] <= _SURE or len(odds) == 1):
+        elif told is None and guess not in earlier:
             self._findings.note(f"{entry.where} is taken to be in '{cut.language}'. If it is not, give --language.")
         require_language(cut.language)
         for warning in warnings:

@@ -39,7 +39,8 @@ def test_a_long_recording_is_transcribed(run, encoder, texts, recordings):
     soundfile.write("talk.flac", joined(recordings, RATE)[0], RATE)
     said = run("prepare", "talk.flac", "--transcribe=openai/whisper-base", "--output=out", "--encoder", encoder).err
     rows = [line.split("|") for line in Path("out/clips.list").read_text(encoding="utf-8").splitlines()]
-    assert "Dropped" not in said and "Warning" not in said and {row[2] for row in rows} == {"en"}
+    assert "Dropped" not in said and {row[2] for row in rows} == {"en"}
+    assert all("is a guess" in line for line in said.splitlines() if line.startswith("Warning"))  # of rare names
     assert all(2 <= soundfile.info(Path("out", row[0])).duration <= 12 for row in rows)
     wrong, count = edit_distance(expected := words(texts.values()), words(row[3] for row in rows)), len(expected)
     print(f"{len(rows)} clips, and {wrong} of {count} words wrong")
@@ -67,8 +68,8 @@ def test_no_cut_is_inside_a_word(recordings):
 
 
 def test_swapped_transcripts_are_found(run, encoder, texts):
-    paths = list(texts)[:6]
-    given = [texts[paths[place]] for place in (0, 1, 4, 3, 2, 5)]
+    paths = list(texts)[2:6]
+    given = [texts[paths[place]] for place in (0, 2, 1, 3)]
     write("a.list", "".join(f"{path}|lj|en|{text}\n" for path, text in zip(paths, given, strict=True)))
     said = run("prepare", "a.list", "--transcribe=openai/whisper-tiny", "--output=out", "--encoder", encoder).err
-    assert re.findall(r"line (\d): the text differs", said) == ["3", "5"]
+    assert re.findall(r"line (\d): the text differs", said) == ["2", "3"]

@@ -115,11 +115,14 @@ def test_each_kind_of_recording_is_used_or_named(prepare, whisper, speech):
     write("raw/given.txt", "Something else entirely.")
     soundfile.write("raw/hiss.wav", np.random.default_rng(0).normal(0, 0.1, 5 * RATE), RATE)
     soundfile.write("raw/breathless.wav", joined([word(15)], RATE, (2, 3))[0][:, None] * [1, -0.8], RATE)
+    Path("raw/old/5-wav32k").mkdir(parents=True)
+    shutil.copy(AUDIO / "plain_16k.wav", "raw/old/5-wav32k/a.wav")
     said = prepare("raw", "--transcribe", whisper)
     assert "my talk.mp3 is too long for one clip, so its transcript is not used" in said
     assert "given.wav: the text differs by" in said and trained()["given.wav"] == "Something else entirely."
     assert "breathless.wav has channels that cancel" in said and "without a clear pause" in said
     reasons = {row["clip"]: row["reason"] for row in rows_of("out/dropped.csv")}
+    assert "clip of the experiment" in reasons.pop("old/5-wav32k/a.wav")
     assert "no speech" in reasons.pop("hiss.wav") and "same recording" in reasons.pop("twin.mp3") and not reasons
 
 
