@@ -29,6 +29,8 @@ _HEADINGS = {
     "speaker": r"(speaker|spk|voice)(name|id)?",
     "language": r"lang(uage)?(id|code)?",
 }
+_TEXTS = ("text", "plain text")
+_HEADER_WITHIN = 10
 
 
 @dataclass
@@ -112,8 +114,10 @@ class Finder:
         if not any(len(row) > 1 for row in rows.values()):
             cause = f", line {min(rows)} has no '|'" if rows else " is empty"
             raise UserError(f"{source}{cause}. A line must be 'audio|speaker|language|text' or 'id|text'.")
-        if columns := _columns(rows[min(rows)]):
-            width = len(rows.pop(min(rows)))
+        header = next((number for number in islice(rows, _HEADER_WITHIN) if _columns(rows[number])), 0)
+        columns, width = _columns(rows.get(header, [])), len(rows.pop(header, []))
+        if columns and not columns.keys() & _TEXTS:
+            raise UserError(f"{source}, line {header} is a header with no column of text. Add one named 'text'.")
         is_list = source.suffix.lower() == ".list" or any(len(r) > 3 and language_code(r[2]) for r in rows.values())
         # LJSpeech itself has a third field, with the numbers spelled out.
         spelled = sum(len(row) == 3 for row in rows.values()) > sum(len(row) == 2 for row in rows.values())
@@ -179,12 +183,12 @@ def _columns(row: list[str]) -> dict[str, int]:
         for role, pattern in _HEADINGS.items()
         if (places := [place for place, name in enumerate(names) if re.fullmatch(pattern, name)])
     }
-    return columns if "audio" in columns and columns.keys() & {"text", "plain text"} else {}
+    return columns if "audio" in columns and (columns.keys() & _TEXTS or len(columns) == len(row) > 1) else {}
 
 
 def _read_named_row(entry: Entry, row: list[str], columns: dict[str, int], width: int) -> tuple[str | None, str]:
     """Return the row's fault, and its recording as written."""
-    texts = [columns[role] for role in ("text", "plain text") if role in columns]
+    texts = [columns[role] for role in _TEXTS if role in columns]
     if len(row) > width and texts == [width - 1]:
         row = [*row[: width - 1], "|".join(row[width - 1 :])]
     if len(row) != width:

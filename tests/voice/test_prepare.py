@@ -80,6 +80,12 @@ def test_a_header_names_the_columns(prepare, text):
     assert table() == CLEAN and not dropped()
 
 
+def test_a_header_below_a_title_and_one_with_no_text(prepare):
+    prepare(write("in/metadata.csv", "Take 2\nfile|text|speaker\n00|Hi there.|me\n录音|Good day|me\n"))
+    assert table() == CLEAN and list(dropped()) == ["metadata.csv, line 1"]
+    assert "line 1 is a header with no" in prepare(write("in/metadata.csv", "file|speaker\n00|me\n"), status=1).err
+
+
 @pytest.mark.parametrize("text", ["00|Hi there|the narrator\n录音|Good day|the narrator\n", "00|Hi there.|narrator\n"])
 def test_without_a_header_a_speaker_is_not_taken_for_a_short_text(prepare, text):
     assert "'audio|text|speaker'" in prepare(write("in/metadata.csv", text), status=1).err
