@@ -12,6 +12,7 @@ import cli
 import lit_tasks
 from datamodules.voice.demo import write_clips, write_encoder
 from tests.helpers import CLASSIFY, colour_folders, photo, write
+from tests.voice.recordings import write_whisper
 
 NARROW_CODEC = ["--model.width=2", "--model.latent_size=8", "--model.codebook_size=32"]
 FEW_CLIPS = ["--data.batch_size=3", "--data.val_seconds=0.5"]
@@ -55,12 +56,16 @@ def _speech():
     for path in Path().glob("*.wav"):
         shutil.copy(path, "AUDIO")
     shutil.copy("00.wav", "speech.wav")
+    shutil.copytree("AUDIO", "RECORDINGS")
+    write_whisper(Path("openai/whisper-base"))
     _do("prepare", "clips.list", "--output=EXPERIMENT", "--encoder", write_encoder(Path("MODELS/chinese-hubert-base")))
     base = "MODELS/gsv-v4-pretrained/s2Gv4.pth"
     for source, format, output in (("demo", "merged", base), (base, "gpt-sovits", "NAME_e2_s200_l32.pth")):
         voice = lit_tasks.VoiceLoRA("v4", source, size="tiny")
         voice.build()
         voice.export(format, output)
+    lit_tasks.VoiceGPT(size="tiny").export("gpt-sovits", "MODELS/s1v3.ckpt")
+    write("story.txt", "It rained. We stayed in.")
 
 
 def _academicodec():
