@@ -1,0 +1,72 @@
+seed_everything: 1234
+trainer:
+  accelerator: cpu
+  strategy: auto
+  devices: auto
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks: null
+  fast_dev_run: false
+  max_epochs: 1
+  min_epochs: null
+  max_steps: -1
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: 0
+  log_every_n_steps: 10
+  enable_checkpointing: null
+  enable_progress_bar: null
+  enable_model_summary: false
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  class_path: lit_tasks.VoiceGPT
+  init_args:
+    base: null
+    size: null
+    init_from: start.ckpt
+    lr: 0.002
+    decay_fraction: 0.0
+    dropout: 0.1
+    patience: null
+data:
+  class_path: datamodules.VoiceTokenDataModule
+  init_args:
+    root: experiment
+    test_root: null
+    codebook: demo
+    bert: null
+    val_fraction: 0.1
+    split_seed: 0
+    repeat_small: false
+    skip_bad: false
+    demo: false
+    batch_size: 1
+    num_workers: null
+    seed: null
+config_version: 1
+checkpoints:
+  every_n_seconds: 60
+  every_n_steps: null
+  keep_every_n_epochs: null
