@@ -15,7 +15,8 @@ from lit_tasks.voice.gpt.bert import Bert, aligned_spans, mandarin_spans
 from lit_tasks.voice.gpt.network import Shape, TokenNetwork
 from lit_tasks.voice.text import read_aloud, read_runs
 from lit_tasks.voice.text.symbols import IDS
-from tests.helpers import checkpoint, differing, fitted, metrics, relative_error, spawn, write
+from tests import ranks
+from tests.helpers import checkpoint, differing, fitted, metrics, relative_error, write
 from tests.voice.gpt_helpers import FIT_GPT, SPEECH, adjusted, write_bert
 
 TINY = SPEECH / "tiny-e2.ckpt"
@@ -216,6 +217,5 @@ def test_two_devices_equal_one_with_their_batches_together(run, experiment):
         "--data.val_fraction=0.25",
     ]
     run(*fit, "--data.batch_size=4", "--trainer.default_root_dir=one")
-    result = spawn(*fit, "--trainer.devices=2", "--trainer.default_root_dir=two")
-    assert result.returncode == 0, result.stderr
+    ranks.command(*fit, "--trainer.devices=2", "--trainer.default_root_dir=two")
     assert metrics("two") == pytest.approx(metrics("one"), rel=1e-3)
