@@ -49,8 +49,12 @@ def _layer(layer: Any, x: Tensor, cache: list[Tensor], mask: Tensor | None) -> T
     cache[:] = [torch.cat(pair, 1) for pair in zip(cache, new, strict=True)] if cache else new
     queries, keys, values = (each.unflatten(2, (attention.heads, -1)).transpose(1, 2) for each in (queries, *cache))
     mixed = F.scaled_dot_product_attention(queries, keys, values, mask).transpose(1, 2).flatten(2)
-    x = layer.norm1(x + attention.out_proj(mixed))
-    return layer.norm2(x + layer.linear2(layer.linear1(x).relu()))
+    x = layer.norm1(x + _plain(attention.out_proj, mixed))
+    return layer.norm2(x + _plain(layer.linear2, _plain(layer.linear1, x).relu()))
+
+
+def _plain(layer: Any, x: Tensor) -> Tensor:
+    return F.linear(x, layer.weight, layer.bias)
 
 
 class StackedAdam:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lit_tasks.errors import UserError
 
-_SMALL_SET = 100
+SMALL_SET = 100
 _MOST_HELD_OUT = 64
 
 
@@ -19,4 +19,4 @@ def held_out(digests: Iterable[str], share: float, seed: int, root: Path) -> lis
 
 
 def repeats(count: int) -> int:
-    return max(2, _SMALL_SET // count) if count < _SMALL_SET else 1
+    return max(2, SMALL_SET // count) if count < SMALL_SET else 1

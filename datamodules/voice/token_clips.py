@@ -128,10 +128,12 @@ def _with_bert(
         except UserError as error:
             findings.fault(f"{clip.name}: {error}")
             continue
-        if spans and not _is_cached(path := _cache_file(name, spans, len(clip.phonemes)), len(clip.phonemes)):
-            model = model or Bert(name, "--data.bert")
-            torch.save(model(spans, len(clip.phonemes)).half(), file := io.BytesIO())
-            write_cached(path, file.getvalue())
+        if spans:
+            path = _cache_file(name, spans, len(clip.phonemes))
+            if not _is_cached(path, len(clip.phonemes)):
+                model = model or Bert(name, "--data.bert")
+                torch.save(model(spans, len(clip.phonemes)).half(), file := io.BytesIO())
+                write_cached(path, file.getvalue())
         usable.append(clip._replace(bert=path))
     return usable
 

@@ -13,7 +13,7 @@ from datamodules.base import DataModule
 from datamodules.sampling import Draw
 from datamodules.voice.demo import demo_experiment
 from datamodules.voice.layout import Layout
-from datamodules.voice.splits import held_out, repeats
+from datamodules.voice.splits import SMALL_SET, held_out, repeats
 from datamodules.voice.token_clips import TOKEN_TABLE, TokenClip, read_token_clips
 from lit_tasks.errors import UserError, check_range
 from lit_tasks.files import PathLike, csv_text, write_text
@@ -164,6 +164,8 @@ class VoiceTokenDataModule(DataModule):
     def plan_epoch(self, count: int, rank: int, ranks: int, random: np.random.Generator) -> list[list[int]]:
         """Shuffle within buckets of about 2 s, and cut their chain into batches."""
         buckets = np.array([len(clip.tokens) // _BUCKET_TOKENS for clip in self.items["train"]])
+        if count < SMALL_SET:  # its buckets would give nearly the same batches in every epoch, which learn worse
+            buckets[:] = 0
         order = random.permutation(count * self._repeats) % count
         order = np.resize(order, len(order) + -len(order) % ranks)
         order, size = order[np.argsort(buckets[order], kind="stable")], self.batch_size * ranks

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_tasks.errors import UserError, hub_failure
+from lit_tasks.files import PathLike
 from lit_tasks.voice.encoder import quiet_transformers
 from lit_tasks.voice.gpt.batches import BERT_WIDTH
 from lit_tasks.voice.pretrained import find_pretrained
@@ -58,7 +59,7 @@ def aligned_spans(phonemes: Sequence[int], normalized: str) -> list[Span]:
     return spans
 
 
-def find_bert(given: str | Path | None, *neighbours: str | Path | None) -> str:
+def find_bert(given: PathLike | None, *neighbours: str | Path | None) -> str:
     """Return a folder, or a name on the hub."""
     if given is None:
         return str(find_pretrained(_FOLDER, *neighbours) or f"hfl/{_FOLDER}")

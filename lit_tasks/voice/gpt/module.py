@@ -209,6 +209,8 @@ class VoiceGPT(Task):
     def validation_step(self, batch: TokenBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         if not isinstance(batch, TokenBatch):
             raise UserError(_NEEDS_OUR_DATA)
+        if not (self.scoring or self.trainer.sanity_checking):
+            return  # a trial's batches have other sizes, and must not enter the baselines
         key = (dataloader_idx, batch_idx)
         if key not in self._baselines:
             self._baselines[key] = self._baseline(batch)

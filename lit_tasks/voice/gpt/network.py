@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from lit_tasks.voice.gpt.batches import BERT_WIDTH, TokenBatch
+from lit_tasks.voice.networks.products import Linear, linear
 from lit_tasks.voice.versions import SYMBOL_COUNT
 
 IGNORED = -100
@@ -113,11 +114,11 @@ class _Attention(nn.Module):
         self.heads = heads
         self.in_proj_weight = nn.Parameter(nn.init.xavier_uniform_(torch.empty(3 * width, width)))
         self.in_proj_bias = nn.Parameter(torch.zeros(3 * width))
-        self.out_proj = nn.Linear(width, width)
+        self.out_proj = Linear(width, width)
         nn.init.zeros_(self.out_proj.bias)
 
     def forward(self, x: Tensor, attend: Attend) -> Tensor:
-        parts = F.linear(x, self.in_proj_weight, self.in_proj_bias).unflatten(2, (3, self.heads, -1))
+        parts = linear(x, self.in_proj_weight, self.in_proj_bias).unflatten(2, (3, self.heads, -1))
         return self.out_proj(attend(*parts.permute(2, 0, 3, 1, 4)).transpose(1, 2).flatten(2))
 
 
@@ -128,7 +129,7 @@ class Layer(nn.Module):
         super().__init__()
         width, self.dropout = shape.width, dropout
         self.self_attn = _Attention(width, shape.heads)
-        self.linear1, self.linear2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.linear1, self.linear2 = Linear(width, 4 * width), Linear(4 * width, width)
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
 
     def forward(self, x: Tensor, attend: Attend) -> Tensor:
