@@ -20,9 +20,7 @@ def read(content: dict[str, Any], path: Path, base: Path | None = None) -> Impor
         return None
     start = Start(path)
     if start.rank is None:
-        raise UserError(
-            f"{path} is a whole GPT-SoVITS v3 or v4 model. Give it to `lightning fit` as --model.base."
-        )
+        raise UserError(f"{path} is a whole GPT-SoVITS v3 or v4 model. Give it to `lightning fit` as --model.base.")
     if base is None:
         raise UserError(f"{path} needs its base. Run: lightning import FILE --base s2Gv4.pth --output voice.ckpt")
     named = next((name for name, each in VERSIONS.items() if Path(each.base_file).name == base.name), None)

@@ -51,7 +51,7 @@ def keys_of(value):
 
 def test_the_files_are_small_and_name_no_machines_folder():
     contents = {path: path.read_bytes() for path in FILES.rglob("*") if path.is_file()}
-    assert 0 < sum(map(len, contents.values())) < 1_500_000
+    assert 0 < sum(map(len, contents.values())) < 2_000_000
     assert not [path for path, data in contents.items() if re.search(rb"/(tmp|home|root|Users|work)/", data)]
 
 

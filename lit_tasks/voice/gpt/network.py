@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from lit_tasks.products import Linear, linear
 from lit_tasks.voice.gpt.batches import BERT_WIDTH, TokenBatch
-from lit_tasks.voice.networks.products import Linear, linear
 from lit_tasks.voice.versions import SYMBOL_COUNT
 
 IGNORED = -100
