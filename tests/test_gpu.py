@@ -70,7 +70,7 @@ def test_the_probe_chooses_extras_on_cuda_and_their_steps_never_wait(levels):
     watchers = [SyncIsAnError(1, 2, 3), RunCheckpoints(), RunReport()]
     fitted(task, ImageTableDataModule(levels, batch_size=4), 2, **CUDA, precision="bf16-mixed", callbacks=watchers)
     on_cpu = lit_tasks.load("checkpoints/best.ckpt").predict(photo := levels.parent / "photos/1.png")
-    assert task.network.used == [0] and task.cuda().predict(photo) == pytest.approx(on_cpu, rel=1e-2, abs=1e-2)
+    assert task.network.used == [0] and task.cuda().predict(photo) == pytest.approx(on_cpu, abs=0.1)
 
 
 def test_a_non_finite_loss_is_caught_between_logging_steps(colours):

@@ -283,6 +283,9 @@ class ImageTask(Task):
             # The other libraries' own classifiers are to load the exported weights, and give the same answers.
             usual = backbone.spec["library"] == "transformers" and options.effective_mode != "finetune"
             return [extras.HISTOGRAM, *[extras.PATCHES] * counts] if usual else []
+        if names and options.effective_mode == "finetune":
+            say("Warning: a backbone that starts from scratch has no probe, so --model.extra_features are not tried.")
+            return []
         if extras.PATCHES in names and not counts:
             raise UserError("--model.extra_features: 'patches' adds up amounts, so it is for regression only.")
         return [extras.named(name, options.pretrained) for name in names]
@@ -535,7 +538,7 @@ class ImageTask(Task):
         metrics, details, review = self._evaluate(outputs, targets, stage)
         ratios = {name: ratio for name, ratio in self._ratios(outputs, targets).items() if name in metrics}
         details |= {f"{stage}/{name}": value for name, value in error_bars(ratios, groups).items()}
-        if not self.fitting and novelty is not None and (limit := self.calibration.get("unfamiliar_above")) is not None:
+        if novelty is not None and (limit := self.calibration.get("unfamiliar_above")) is not None:
             details[f"{stage}/unfamiliar"] = float((novelty > limit).double().mean())
         self.record(metrics, details, review | {"index": index}, dataloader_idx)
         if calibrates and self.improved:

@@ -56,7 +56,7 @@ class Options:
             raise UserError("--model.crop_fraction applies only with --model.resize crop.")
         if self.lora_targets is not None and self.mode != "lora":
             raise UserError("--model.lora_targets applies only with --model.mode lora.")
-        if self.extra_features and self.effective_mode == "finetune":
+        if self.extra_features and self.mode == "finetune":
             raise UserError("--model.extra_features are for the probe to choose among, and fine-tuning has no probe.")
         if self.extra_features and len(set(self.extra_features)) < len(self.extra_features):
             raise UserError("--model.extra_features names one twice.")

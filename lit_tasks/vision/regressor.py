@@ -231,7 +231,7 @@ class ImageRegressor(ImageTask):
             for prefix, values in ((stage, predicted), ("baseline", mean)):
                 own = regression_metrics(values[:, one], targets[:, one], floors[one])
                 details |= {f"{prefix}/{name}/{target}": value for name, value in own.items()}
-        for name, low, high in () if self.fitting else self.intervals(predicted):
+        for name, low, high in self.intervals(predicted):
             true = targets[:, self.names.index(name)]
             if (known := ~true.isnan()).any():
                 details[f"{stage}/coverage/{name}"] = float(((low <= true) & (true <= high))[known].double().mean())

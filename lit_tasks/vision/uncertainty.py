@@ -65,4 +65,5 @@ def conformal_bound(values: Tensor, coverage: float, or_largest: bool = False) -
     values = values[~values.isnan()]
     rank = math.ceil((len(values) + 1) * coverage - 1e-9)
     rank = min(rank, len(values)) if or_largest else rank
-    return float(values.kthvalue(rank).values) if rank <= len(values) else None
+    # A little more, so that rounding never puts the value that sets the bound outside it.
+    return float(values.kthvalue(rank).values) * (1 + 1e-3) + 1e-5 if rank <= len(values) else None

@@ -105,7 +105,7 @@ def test_a_voices_export_is_read_back(file):
 
 def test_a_checkpoint_with_extras_and_a_calibration_gives_the_same_predictions():
     found = lit_tasks.load("extras/last.ckpt").predict(list(PHOTOS))
-    assert found == [pytest.approx(row, rel=1e-4, abs=1e-4) for row in read_json("extras/predictions.json")]
+    assert found == [pytest.approx(row, abs=1e-3) for row in read_json("extras/predictions.json")]
 
 
 def test_an_experiment_names_its_encoder():

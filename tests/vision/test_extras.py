@@ -4,6 +4,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import safetensors.torch
@@ -56,7 +57,7 @@ def test_the_probe_takes_what_helps_and_every_export_answers_rightly(run, colour
     task = lit_tasks.load("run/checkpoints/best.ckpt")
     found, images = onnx_answers(task, sorted(colours.glob("val/*/0.png")))
     np.testing.assert_allclose(found, task(images).softmax(1).detach(), atol=1e-4)
-    assert found.argmax(1).tolist() == [0, 1, 2] and b"extras.1.backbone" not in Path("model.onnx").read_bytes()
+    assert found.argmax(1).tolist() == [0, 1, 2] and [node.op_type for node in onnx.load("model.onnx").graph.node].count("Conv") == 1
 
     model, *_ = task.export("jetson", Path("jetson"))
     feed = as_the_runtime_feeds(photo(Path("square.png"), (150, 60, 110), size=(224, 224)), task.preprocessing.size)
@@ -114,7 +115,8 @@ def test_a_count_uses_the_patch_head_resumes_and_is_never_negative(run):
     lines, random = ["image,marks"], np.random.default_rng(0)
     for number in range(100):
         marked = random.random((4, 4)) < random.random()
-        tiles = 128 + marked[..., None] * random.normal(0, 60, (4, 4, 3))
+        # Marks have more or less red, and the other tiles more or less green, so that a mean shows neither.
+        tiles = 116 + np.where(marked[..., None], (100, 0, 0), (0, 100, 0)) * random.choice([-1, 1], (4, 4, 1))
         Image.fromarray(tiles.clip(0, 255).astype(np.uint8)).resize((32, 32), 0).save(f"{number}.png")
         lines.append(f"{number}.png,{marked.sum()}")
     flags = ["--model.backbone", tiny_dinov2("./seeing"), "--model.extra_features=[patches]", "--trainer.max_epochs=2"]
