@@ -11,6 +11,7 @@ from lit_tasks.vision import thumbnails
 HEADER = ("path", "problem", "label", "suggested", "score")
 LABEL, NEAR_COPY = "label", "near-copy"
 _LEAST_CORRELATION = 0.6
+_MANY = 0.1
 
 
 class Suspect(NamedTuple):
@@ -59,10 +60,11 @@ def _show_the_same(first: Any, second: Any, white_level: int | None) -> bool:
     return bool(torch.cosine_similarity(layouts[0], layouts[1], dim=0) > _LEAST_CORRELATION)
 
 
-def warnings_of(suspects: list[Suspect], file: object) -> list[str]:
+def warnings_of(suspects: list[Suspect], photos: int, file: object) -> list[str]:
     labels = sum(suspect.problem == LABEL for suspect in suspects)
+    caveat = ", though so many may only mean that the backbone cannot tell them apart"
     messages = (
-        (labels, "label(s) may be wrong"),
+        (labels, "label(s) may be wrong" + caveat * (labels > _MANY * photos)),
         (len(suspects) - labels, "held-out photo(s) have a near-copy in another split, which flatters the scores"),
     )
     return [f"{count} {what}. {file} lists them, and the report shows them." for count, what in messages if count]

@@ -56,7 +56,8 @@ class SuspectsAudit:
             return [], []
         suspects = suspects_of(task, data)
         write_text(folder / SUSPECTS, as_csv(suspects))
-        return warnings_of(suspects, folder / SUSPECTS), _suspects_sections(task, suspects)
+        photos = len(data.samples["train"]) + len(data.samples["val"])
+        return warnings_of(suspects, photos, folder / SUSPECTS), _suspects_sections(task, suspects)
 
 
 def _suspects_sections(task: Any, suspects: list[Suspect]) -> list[Html]:

@@ -1,6 +1,7 @@
 """The image tasks in a pipeline, on real gloo ranks, beside one process."""
 
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import lightning
@@ -11,7 +12,7 @@ import torch
 import datamodules
 import lit_tasks
 from tests import ranks
-from tests.helpers import classifier, differing, regressor
+from tests.helpers import classifier, differing, regressor, tiny_dinov2
 from tests.pipeline.parts import VIT, Watcher, largest_difference, plan_for, trainer_for
 
 CLIPPED = {"max_epochs": 2, "gradient_clip_val": 0.5}
@@ -97,6 +98,15 @@ def test_replicas_share_out_the_photos(levels, pretrained):
     alone = fit(make, levels, None)
     for rank in ranks.call(fit, make, levels, plan_for(make, "zb-h1", data_parallel=2), 4, ranks=4):
         assert_alike(rank, alone)
+
+
+@pytest.mark.slow
+def test_a_pipeline_leaves_out_the_default_extras(levels):
+    make = partial(lit_tasks.ImageRegressor, str(Path(tiny_dinov2("tiny")).absolute()), optimizer="sgd", lr=1e-3)
+    plan = plan_for(make)
+    runs = {"default": (make, levels, plan), "none": (partial(make, extra_features=[]), levels, plan)}
+    for rank in ranks.call(fit_each, runs):
+        assert not differing(rank["default"].weights, rank["none"].weights)
 
 
 def resume_at_each(make, source, plan, options, steps, folder):

@@ -57,7 +57,10 @@ def test_the_probe_takes_what_helps_and_every_export_answers_rightly(run, colour
     task = lit_tasks.load("run/checkpoints/best.ckpt")
     found, images = onnx_answers(task, sorted(colours.glob("val/*/0.png")))
     np.testing.assert_allclose(found, task(images).softmax(1).detach(), atol=1e-4)
-    assert found.argmax(1).tolist() == [0, 1, 2] and [node.op_type for node in onnx.load("model.onnx").graph.node].count("Conv") == 1
+    assert (
+        found.argmax(1).tolist() == [0, 1, 2]
+        and [node.op_type for node in onnx.load("model.onnx").graph.node].count("Conv") == 1
+    )
 
     model, *_ = task.export("jetson", Path("jetson"))
     feed = as_the_runtime_feeds(photo(Path("square.png"), (150, 60, 110), size=(224, 224)), task.preprocessing.size)
