@@ -111,7 +111,7 @@ def test_damaged_features_are_made_again(during_the_run):
 
 
 def contents():
-    files = (path for path in Path("cache").glob("*demo-1/**/*") if path.is_file() and path.suffix != ".lock")
+    files = (path for path in Path("cache").glob("*demo-[12]/**/*") if path.is_file() and path.suffix != ".lock")
     return {path: path.read_bytes() for path in files}
 
 
