@@ -111,7 +111,10 @@ def prepare_voice(
         job.entry.fault = _make(job, layout, model)
     done = [job for job in jobs if job.entry.fault is None]
     _write_tables(layout, entries, done)
-    write_text(layout.warnings, "".join(f"{note}\n" for note in findings.notes if note.startswith("Warning")))
+    if warnings := "".join(f"{note}\n" for note in findings.notes if note.startswith("Warning")):
+        write_text(layout.warnings, warnings)
+    else:
+        layout.warnings.unlink(missing_ok=True)
     fresh, seconds = sum(job.entry.fault is None for job in due), sum(job.info.frames / job.info.rate for job in done)
     say(f"{layout.root} has {len(done)} clips ({seconds:.0f} s), of which {fresh} are new.{_dropped_lines(entries)}")
     if not done:

@@ -12,7 +12,7 @@ import torch
 import datamodules
 import lit_tasks
 from tests import ranks
-from tests.helpers import classifier, differing, regressor, tiny_dinov2
+from tests.helpers import classifier, differing, regressor, rows_of, tiny_dinov2, write
 from tests.pipeline.parts import VIT, Watcher, largest_difference, plan_for, trainer_for
 
 CLIPPED = {"max_epochs": 2, "gradient_clip_val": 0.5}
@@ -94,6 +94,12 @@ def test_each_mode_matches_one_process(colours, levels, pretrained):
 
 @pytest.mark.slow
 def test_replicas_share_out_the_photos(levels, pretrained):
+    # 24 training photos, which the replicas share without repeating any.
+    rows = (
+        f"{levels.parent / r['image']},{r['level']},{'train' if n % 5 else 'val'}\n"
+        for n, r in enumerate(rows_of(levels))
+    )
+    levels = write(Path("split.csv").absolute(), "image,level,split\n" + "".join(rows))
     make = partial(regressor, **pretrained | {"lr": 1e-3})
     alone = fit(make, levels, None)
     for rank in ranks.call(fit, make, levels, plan_for(make, "zb-h1", data_parallel=2), 4, ranks=4):
@@ -102,7 +108,7 @@ def test_replicas_share_out_the_photos(levels, pretrained):
 
 @pytest.mark.slow
 def test_a_pipeline_leaves_out_the_default_extras(levels):
-    make = partial(lit_tasks.ImageRegressor, str(Path(tiny_dinov2("tiny")).absolute()), optimizer="sgd", lr=1e-3)
+    make = partial(regressor, backbone=str(Path(tiny_dinov2("tiny")).absolute()), pretrained=True)
     plan = plan_for(make)
     runs = {"default": (make, levels, plan), "none": (partial(make, extra_features=[]), levels, plan)}
     for rank in ranks.call(fit_each, runs):
