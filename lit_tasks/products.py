@@ -29,19 +29,15 @@ class Linear(nn.Linear):
         return linear(x, self.weight, self.bias)
 
 
-def in_frozen_layers(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Within this, another library's model that is given `x` uses `linear` wherever no gradient flows."""
+def in_other_models(x: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Within this, another library's model that is given `x` uses `linear`."""
     exporting = torch.compiler.is_compiling() or torch.jit.is_tracing()
-    return _FrozenProducts() if not exporting and x.is_cpu and _is_amd() else contextlib.nullcontext()
+    return _Products() if not exporting and x.is_cpu and _is_amd() else contextlib.nullcontext()
 
 
-class _FrozenProducts(TorchFunctionMode):
+class _Products(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is F.linear and len(args) == 3:
-            trains = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in args)
-            if not trains:
-                return linear(*args)
-        return func(*args, **kwargs or {})
+        return linear(*args) if func is F.linear and len(args) == 3 else func(*args, **kwargs or {})
 
 
 @functools.cache

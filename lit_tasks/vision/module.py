@@ -48,6 +48,8 @@ _DEFAULT_EPOCHS = 10
 _REFINING_EPOCHS_ON_CPU = 2
 # The first gradients through a probed head are large, and unclipped they undo more than a short run can fix.
 _REFINING_GRADIENT_NORM = 1.0
+# The patch head's output grows exponentially with its features, and the usual rate throws it off.
+_RATE_WITH_PATCHES = 0.3
 # For `layered`. The data would settle this, and a head costs next to nothing either way.
 _OUTPUTS_WITHOUT_DATA = 10
 # The share of the validation photos whose novelty counts as familiar.
@@ -438,6 +440,8 @@ class ImageTask(Task):
         factor = rate_factor(
             options.schedule, epoch - self.probes, batch_idx, self.trainer.num_training_batches, epochs
         )
+        if options.lr is None and self.network.uses_patches:
+            factor *= _RATE_WITH_PATCHES
         return options.peak_rate(self._batch_normalised) * factor
 
     def configure_gradient_clipping(

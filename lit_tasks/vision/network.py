@@ -69,6 +69,10 @@ class ImageNetwork(nn.Module):
         return [place for place, extra in enumerate(self.extras) if not isinstance(extra, Patches)]
 
     @property
+    def uses_patches(self) -> bool:
+        return any(isinstance(self.extras[place], Patches) for place in self.used)
+
+    @property
     def embedding_blocks(self) -> list[tuple[int, float]]:
         """Photos are compared by the backbone's features, and by their colours where the probe has those."""
         return self.blocks[: 1 + any(isinstance(extra, Histogram) for extra in self.extras)]

@@ -160,8 +160,7 @@ class ImageRegressor(ImageTask):
 
     @property
     def _counts(self) -> bool:
-        patches = len(self.network.used) > len({*self.network.used} & {*self.network.pooled_extras})
-        return patches and all(self.fact("never_negative"))
+        return self.network.uses_patches and all(self.fact("never_negative"))
 
     def lowest(self, encoded: Tensor) -> Tensor:
         if self.hparams["log_targets"]:

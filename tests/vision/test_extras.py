@@ -148,7 +148,7 @@ def test_extras_that_cannot_be_had_are_refused(colours, options, message):
         fitted(classifier(**options), ImageFolderDataModule(colours))
 
 
-def test_frozen_layers_give_the_same_features_with_either_product(monkeypatch):
+def test_a_backbone_gives_the_same_features_with_either_product(monkeypatch):
     sizes = {"hidden_size": 384, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
     transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained("wide")
     backbone, images = backbones.create("./wide", True, None, None).requires_grad_(False), torch.rand(2, 3, 32, 32)

@@ -48,7 +48,7 @@ class TransformersBackbone(Backbone):
         return self._pooled(output), patches
 
     def _run(self, images: Tensor) -> Any:
-        with products.in_frozen_layers(images):
+        with products.in_other_models(images):
             return self.model(pixel_values=images, **self._options)
 
     def _pooled(self, output: Any) -> Tensor:
