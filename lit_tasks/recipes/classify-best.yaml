@@ -1,5 +1,5 @@
-# The most accurate classifier, at four times the cost: one probe on DINOv2, SigLIP and a colour histogram
-# GPU memory: about 3 GB
+# The most accurate classifier, at three times the cost: one probe on DINOv2, SigLIP and a colour histogram
+# GPU memory: about 4 GB
 model:
   class_path: lit_tasks.ImageClassifier
   init_args:
