@@ -74,6 +74,18 @@ def test_the_product_for_amd_processors_is_torchs_linear(rows, frozen):
         assert ours.shape == torchs.shape and relative_error(ours, torchs) < 1e-5
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+@pytest.mark.parametrize("rows", [(), (0,), (1, 1), (4, 1), (2, 8), (17,)])
+def test_the_product_of_few_rows_is_torchs_linear(rows, monkeypatch):
+    monkeypatch.setattr(products, "_is_amd", lambda: True)
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(*rows, 512)[..., ::2], torch.randn(256, 512).T, torch.randn(512)
+    for given_bias in (bias, None):
+        with torch.no_grad():
+            ours = products.linear(x, weight, given_bias)
+        torch.testing.assert_close(ours, torch.nn.functional.linear(x, weight, given_bias), atol=1e-4, rtol=1e-5)
+
+
 def test_dropout_has_the_right_rate_and_scale():
     torch.manual_seed(0)
     ones = torch.ones(999, 401, requires_grad=True)
