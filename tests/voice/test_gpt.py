@@ -53,6 +53,16 @@ def test_a_batch_equals_its_clips_in_training(network):
         assert relative_error(first, second) < 1e-4
 
 
+def test_the_layers_in_a_chain_are_the_network():
+    task = lit_tasks.VoiceGPT(size="small", dropout=0)
+    chain = task.layered(2, 9)
+    first, *others = chain.layers.values()
+    logits = torch.nn.Sequential(*others)(first(*chain.inputs))
+    batch = collate([Example(text, tokens, bert.T) for text, bert, tokens in zip(*chain.inputs, strict=True)])
+    torch.testing.assert_close(chain.loss(logits, chain.target), task.model.score(batch).loss / batch.predictions)
+    assert {*torch.nn.Sequential(first, *others).parameters()} == {*task.parameters()}
+
+
 def test_a_batch_equals_its_texts_in_decoding(network):
     torch.manual_seed(0)
     texts, prompt = [example(count, 0) for count in (5, 19, 12, 8)], torch.tensor([3, 500, 7])

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,9 @@ from lit_tasks.voice.gpt.batches import BERT_WIDTH, TokenBatch
 from lit_tasks.voice.gpt.network import IGNORED, SHAPES, Shape, TokenNetwork
 from lit_tasks.voice.gpt.optimizer import ScaledAdam
 from lit_tasks.voice.versions import SYMBOL_COUNT
+
+if TYPE_CHECKING:
+    from schedule_model import LayeredModel
 
 MAKES_NO_SOUND = "A VoiceGPT makes no sound alone. Give it to `lightning speak` as --gpt."
 _NEEDS_OUR_DATA = "VoiceGPT takes the clips of datamodules.VoiceTokenDataModule, not those of another loader."
@@ -159,6 +162,14 @@ class VoiceGPT(Task):
             self._base_digest = compared.digest()
         self.codebook = weights.codebook
         self._adopt(weights.network(self.hparams["dropout"]))
+
+    def layered(self, micro_batch_size: int, length: int | None = None) -> "LayeredModel":
+        """Return the network as a chain of layers, with `length` random tokens, for `schedule_model.profile`."""
+        from lit_tasks.voice.gpt.layered import layered
+
+        if self._blueprint is None:  # any weights take as long, so no base is read
+            self.rebuild(SHAPES[self.hparams["size"] or "full"]._asdict())
+        return layered(self.model, micro_batch_size, length)
 
     def rebuild(self, blueprint: dict[str, Any]) -> None:
         self._adopt(TokenNetwork(Shape(**blueprint), self.hparams["dropout"]))
