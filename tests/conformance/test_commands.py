@@ -18,6 +18,14 @@ def fit(run, workload, *flags, folder="run", **options):
     return run("fit", "--config", workload.config(**options), "--trainer.default_root_dir", folder, *flags)
 
 
+def exported(run, workload, path):
+    format, output = (
+        ("gpt-sovits", "gpt.ckpt") if workload.name == "voice-gpt" else ("safetensors", "model.safetensors")
+    )
+    assert output in run("export", "--ckpt_path", path, "--format", format, "--output", output).out
+    return Path(output)
+
+
 def test_barebones_trains_and_says_what_it_leaves_out(run, workload):
     assert "writes no checkpoint" in fit(run, workload, "--trainer.barebones=true").err
     fit(run, workload, folder="usual")
@@ -42,14 +50,13 @@ def test_a_remote_run_folder_is_written_resumed_and_read(run, workload):
     remote, local = (f"{folder}/checkpoints/last.ckpt" for folder in (address, "local"))
     assert not differing(lit_tasks.load(remote).state_dict(), lit_tasks.load(local).state_dict())
     assert run("validate", "--ckpt_path", remote).out == run("validate", "--ckpt_path", local).out
-    written = run("export", "--ckpt_path", remote, "--format=safetensors", "--output=model.safetensors").out
-    assert Path(written.splitlines()[0]).exists()
+    assert exported(run, workload, remote).exists()
     refusal = run("fit", "--config", workload.config(), "--trainer.default_root_dir", address, status=1)
     assert "holds a run already" in refusal.err
 
 
 def test_ones_own_subclass_through_every_verb(run, workload):
-    name, kind = f"mine_{workload.name}", workload.kind.__name__
+    name, kind = f"mine_{workload.kind.__name__.lower()}", workload.kind.__name__
     write(
         f"{name}.py",
         f"import lit_tasks\n\nclass Mine(lit_tasks.{kind}):\n"
@@ -62,8 +69,9 @@ def test_ones_own_subclass_through_every_verb(run, workload):
     run("validate", "--ckpt_path", BEST, "--output=scores.json")
     scores = json.loads(Path("scores.json").read_text(encoding="utf-8"))
     assert scores["val/loss"] == pytest.approx(metrics("run")["val/loss"])
-    run("export", "--ckpt_path", BEST, "--format=safetensors", "--output=model.safetensors")
-    assert Path("model.safetensors").exists()
+    assert exported(run, workload, BEST).exists()
+    if workload.sample is None:
+        return
 
     source, output = workload.sample, "predicted.csv" if kind.startswith("Image") else "predicted"
     run("predict", "--ckpt_path", BEST, "--input", source, "--output", output)

@@ -222,10 +222,9 @@ def test_several_validation_loaders(workload):
             whole = super().val_dataloader()
             return [whole, DataLoader(list(itertools.islice(whole, 1)), batch_size=None)]
 
-    (task, _, loop), (usual, _, _) = (
-        fit(workload, data=workload.data(Two, batch_size=1 + (workload.name != "codec"))),
-        fit(workload, data=workload.data(batch_size=1 + (workload.name != "codec"))),
-    )
+    size = 1 if workload.name in ("codec", "voice-gpt") else 2  # so that the first batch is not the whole set
+    task, _, loop = fit(workload, data=workload.data(Two, batch_size=size))
+    usual, _, _ = fit(workload, data=workload.data(batch_size=size))
     first, second = (float(loop.callback_metrics[f"val/loss/dataloader_idx_{place}"]) for place in range(2))
     assert first == pytest.approx(usual.history[-1]["val/loss"]) and first != second
     assert task.history[-1]["val/loss/dataloader_idx_1"] == pytest.approx(second)

@@ -16,7 +16,7 @@ from tests import helpers
 from tests.codec import parts
 from tests.voice.helpers import QUICK
 
-NAMES = ["classify", "regress", "codec", "voice"]
+NAMES = ["classify", "regress", "codec", "voice", "voice-gpt"]
 STEPS = 4
 RATE = 0.002
 
@@ -30,7 +30,7 @@ class Workload:
     options: dict
     data_kind: type
     data_options: dict
-    sample: Path
+    sample: Path | None
     probe_epochs: int = 0
 
     def task(self, kind=None, **options):
@@ -58,6 +58,8 @@ class Workload:
             return F.l1_loss(task.generator(audio, 1, None)[0], audio)
         if self.name == "voice":
             return task.network(batch)[0].square().mean()
+        if self.name == "voice-gpt":
+            return task.model(batch).square().mean()
         outputs = task.network(batch["image"])
         return F.cross_entropy(outputs, batch["target"]) if self.name == "classify" else outputs.square().mean()
 
@@ -94,8 +96,11 @@ def make(name, folder):
         )
     clips, encoder = write_clips(folder / "clips", 10), write_encoder(folder / "encoder")
     root = datamodules.prepare_voice(clips, folder / "singer", encoder, device="cpu")
-    options = {"base": "demo", "size": "tiny", "lr": RATE} | QUICK | {"val_samples": 0}
     data = {"root": str(root), "repeat_small": False, "batch_size": 2, "val_fraction": 0.2}
+    if name == "voice-gpt":
+        options, data = {"size": "tiny", "lr": RATE}, data | {"codebook": "demo"}
+        return Workload(name, lit_tasks.VoiceGPT, options, datamodules.VoiceTokenDataModule, data, None)
+    options = {"base": "demo", "size": "tiny", "lr": RATE} | QUICK | {"val_samples": 0}
     return Workload(
         name, lit_tasks.VoiceLoRA, options, datamodules.VoiceDataModule, data, min(clips.parent.rglob("*.wav"))
     )

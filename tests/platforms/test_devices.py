@@ -95,8 +95,8 @@ def test_a_mac_trains_on_its_cpu_and_says_so(fit, monkeypatch):
 def test_the_precision_suits_the_card(monkeypatch, name, capability, images, codec, voice):
     for function, answer in {"device_count": 1, "get_device_name": name, "get_device_capability": capability}.items():
         monkeypatch.setattr(torch.cuda, function, lambda *_, answer=answer: answer)
-    tasks = lit_tasks.ImageClassifier, lit_tasks.Codec, lit_tasks.VoiceLoRA
-    assert [cuda_precision(task) for task in tasks] == [images, codec, voice]
+    tasks = lit_tasks.ImageClassifier, lit_tasks.Codec, lit_tasks.VoiceGPT, lit_tasks.VoiceLoRA
+    assert [cuda_precision(task) for task in tasks] == [images, codec, codec, voice]
 
 
 def test_mps_gets_contiguous_tensors():
