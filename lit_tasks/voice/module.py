@@ -239,7 +239,8 @@ class VoiceLoRA(Task):
         if start is not None:
             start.load_into(self.network, base.digest if self.adapts else None)
             self.progress = start.progress
-            say(f"Starting from the weights of {start.path}, with a new optimizer.")
+            if self.fitting:
+                say(f"Starting from the weights of {start.path}, with a new optimizer.")
 
     def _check_start(self, start: adapters.Start) -> None:
         if self.adapts and start.rank is None:
@@ -479,7 +480,8 @@ class VoiceLoRA(Task):
         sampling = self._sampling(int(os.environ.get("PL_GLOBAL_SEED", 0)), speed)
         mel = synthesis.convert(self.network, self._encoder, self._prompt, target, sampling)
         if not mel.isfinite().all():
-            raise UserError(f"The result for {item['name']} is not finite. Try --trainer.precision 32-true.")
+            advice = "The voice may be damaged" if "32" in self.trainer.precision else "Try --trainer.precision 32-true"
+            raise UserError(f"The result for {item['name']} is not finite. {advice}.")
         length = length_at(round(len(target.wave) / speed), STORED_RATE, rate)
         return {"audio": torch.from_numpy(fitted(self._render(mel).numpy(), length)), "rate": rate}
 

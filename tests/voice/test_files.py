@@ -169,7 +169,15 @@ OLDER = ["enc_p.text_embedding.weight", "dec.conv_pre.bias", "quantizer.vq.layer
         ("weight", OLDER, b"05", "v2Pro model, and only v3 and v4"),
         ("model", OLDER, b"PK", "GPT-SoVITS v2 model"),
         ("model", ["discriminators.0.convs.0.bias"], b"PK", "a discriminator"),
-        ("generator", ["conv_pre.bias", "resblocks.0.convs1.0.bias"], b"PK", "--model.vocoder"),
+        ("generator", ["conv_pre.bias", "resblocks.0.convs1.0.bias"], b"PK", "a HiFi-GAN vocoder"),
+        ("generator", ["conv_pre.bias", "resblocks.0.convs1.0.bias", "activation_post.act.beta"], b"PK", "a BigVGAN"),
+        ("model", ["feature_extractor.conv_layers.0.conv.weight"], b"PK", "as --encoder"),
+        (
+            "model",
+            ["bert.embeddings.word_embeddings.weight", "bert.encoder.layer.0.output.dense.bias"],
+            b"PK",
+            "a BERT",
+        ),
     ],
 )
 def test_other_files_of_the_original_are_named(run, wrapper, keys, mark, named):
