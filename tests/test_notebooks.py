@@ -12,7 +12,7 @@ SHOWN = {
     "classify": {"data:image/svg": 1, "image/png": 1},
     "regress": {"data:image/jpeg": 1, "image/png": 1},
     "codec": {"data:image/jpeg": 1, "data:audio/": 2},
-    "voice": {"data:image/jpeg": 1, "data:audio/": 2},
+    "voice": {"data:image/jpeg": 1, "data:audio/": 3},
     "schedule": {"<svg": 2},
 }
 
