@@ -39,7 +39,7 @@ test-slow: $(INSTALLED)
 	$(BIN)/pytest -m slow $(PARALLEL)
 
 test-real: $(INSTALLED)
-	$(BIN)/pytest -m real $(PARALLEL) --dist loadgroup
+	$(BIN)/pytest -m real
 
 test-newest: $(INSTALLED)
 	$(BIN)/uv venv --clear --python $(NEWEST_PYTHON) .venv-newest

@@ -17,8 +17,6 @@ def pytest_configure(config):
         # Tiny networks gain nothing from threads, and the tests run side by side.
         os.environ["OMP_NUM_THREADS"] = "1"
         torch.set_num_threads(1)
-    elif workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
-        torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
 
 
 @pytest.fixture(scope="session", autouse=True)

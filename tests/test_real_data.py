@@ -16,8 +16,9 @@ from tests.helpers import as_the_runtime_feeds, metrics, rows_of, write
 
 pytestmark = pytest.mark.real
 BEST = "run/checkpoints/best.ckpt"
+
+
 _FEATURES = {}
-shares_features = pytest.mark.xdist_group("fruit")
 
 
 @pytest.fixture
@@ -53,7 +54,6 @@ def onnx_outputs(run, paths):
     return onnxruntime.InferenceSession("model.onnx").run(None, {"image": images.numpy()})[0]
 
 
-@shares_features
 @pytest.mark.parametrize(("recipe", "accuracy"), [("classify", 0.88), ("classify-best", 0.915)])
 def test_classify(run, fruit, recipe, accuracy):
     rows = classify_and_predict(run, recipe, fruit)[::20]
@@ -63,7 +63,6 @@ def test_classify(run, fruit, recipe, accuracy):
     np.testing.assert_allclose(confidence, [float(row["confidence"]) for row in rows], atol=1e-4, rtol=0)
 
 
-@shares_features
 def test_the_score_of_a_made_split_holds_on_new_photos(run, fruit):
     run("fit", "--config", "classify", "--data.root", fruit / "train", "--trainer.default_root_dir", "run")
     rows = lit_tasks.load(BEST).predict(sorted(fruit.glob("val/*/*")))
@@ -71,7 +70,6 @@ def test_the_score_of_a_made_split_holds_on_new_photos(run, fruit):
     assert metrics("run")["val/accuracy"] == pytest.approx(np.mean(right), abs=0.06)
 
 
-@shares_features
 def test_swapped_labels_are_the_suspects(run, fruit):
     photos, random = sorted(fruit.glob("train/*/*")), np.random.default_rng(0)
     names, swapped = sorted({path.parent.name for path in photos}), set(random.choice(photos, 30, replace=False))
@@ -82,7 +80,6 @@ def test_swapped_labels_are_the_suspects(run, fruit):
     assert len(suspects & swapped) >= max(0.8 * len(suspects), 0.9 * len(swapped))
 
 
-@shares_features
 def test_novelty_tells_fruit_that_training_lacked(run, fruit):
     """The first four by name. A fourth apple beside four known ones is much harder; docs/results.md has both."""
     left_out = sorted(path.name for path in fruit.glob("train/*"))[:4]

@@ -14,7 +14,7 @@ from tests.helpers import metrics
 from tests.voice.asterisk import write_prompts
 from tests.voice.helpers import CHECK_FROZEN, listing, stand_in_base
 
-pytestmark = [pytest.mark.real, pytest.mark.xdist_group("prepared")]
+pytestmark = pytest.mark.real
 ENCODER = "--encoder=facebook/wav2vec2-base-960h"
 
 

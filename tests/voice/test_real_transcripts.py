@@ -15,7 +15,7 @@ from lit_tasks.voice.text import read_aloud
 from tests.helpers import write
 from tests.voice.recordings import joined
 
-pytestmark = [pytest.mark.real, pytest.mark.xdist_group("transcripts")]
+pytestmark = pytest.mark.real
 RATE = 22_050
 
 
