@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from schedule_model.checks import MOST_LAYERS, choice, count
 from schedule_model.errors import UserError
 from schedule_model.running.batch_norm import statistics_kept
-from schedule_model.running.private import is_view
+from schedule_model.running.private import changes_of, is_view
 
 Tensors = tuple[Tensor, ...]
 PRECISIONS = ("32-true", "bf16-mixed", "bf16-true")
@@ -113,8 +114,28 @@ class _ContiguousGradient(torch.autograd.Function):
         return gradients[0].contiguous()
 
 
-def _recomputed(layer: nn.Module, *values: Tensor) -> Any:
-    return checkpoint(layer, *values, use_reentrant=False, context_fn=lambda: (nullcontext(), statistics_kept(layer)))
+class _InputGuard:
+    """Calls a function on copies of its inputs, until a call has shown that it does not change them in place.
+
+    Autograd forbids to change what arrives from another rank, and a recomputation needs its input as it was.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.changes_inputs: bool | None = None
+
+    def __call__(self, *values: Tensor) -> Any:
+        if self.changes_inputs is False:
+            return self.function(*values)
+        copies = [value.clone() for value in values]
+        output = self.function(*copies)
+        if self.changes_inputs is None and torch.is_grad_enabled():
+            self.changes_inputs = any(map(changes_of, copies))
+        return output
+
+
+def _recomputing_contexts(layer: nn.Module) -> tuple[AbstractContextManager[Any], AbstractContextManager[Any]]:
+    return nullcontext(), statistics_kept(layer)
 
 
 def _depends_on(output: Tensor, inputs: set[Any]) -> bool:
@@ -141,19 +162,28 @@ class Chunk(nn.Module):
         super().__init__()
         self.layers, self.setting, self.recompute = nn.ModuleList(layers), setting, recompute
         self.can_split = False
+        # A layer may work in place only while it trains, or only while it does not.
+        self._guards: dict[tuple[int, bool], _InputGuard] = {}
+
+    def _guarded(self, index: int, function: Callable[..., Any]) -> _InputGuard:
+        return self._guards.setdefault((index, self.layers[index].training), _InputGuard(function))
+
+    def _run(self, *values: Tensor) -> Tensors:
+        for index, layer in enumerate(self.layers):
+            if self.recompute:
+                contexts = partial(_recomputing_contexts, layer)
+                output = checkpoint(self._guarded(index, layer), *values, use_reentrant=False, context_fn=contexts)
+            else:
+                output = layer(*values)
+            values = as_tensors(output, "Each layer's outputs")
+        return values
 
     def forward(self, *values: Tensor) -> Tensor | Tensors:
         # An input's gradient is sent too.
         values = tuple(_ContiguousGradient.apply(value) if value.requires_grad else value for value in values)
         inputs = {value.grad_fn for value in values} - {None}
-        # What arrives from another rank is a leaf, which autograd forbids to change in place.
-        if getattr(self.layers[0], "inplace", False):
-            values = tuple(value.clone() for value in values)
         with self.setting.autocast():
-            for layer in self.layers:
-                checkpointed = self.recompute and not getattr(layer, "inplace", False)
-                output = _recomputed(layer, *values) if checkpointed else layer(*values)
-                values = as_tensors(output, "Each layer's outputs")
+            values = self._run(*values) if self.recompute else self._guarded(0, self._run)(*values)
         trained = [value for value in values if value.requires_grad]
         self.can_split = bool(inputs) and (len(trained) == 1 or all(_depends_on(value, inputs) for value in trained))
         # Transfers need contiguous memory, and the split backward cannot detach a view.

@@ -18,6 +18,7 @@ from schedule_model.schedule import Schedule
 
 __all__ = [
     "PipelineStage",
+    "changes_of",
     "is_view",
     "next_node_number",
     "node_number",
@@ -69,6 +70,11 @@ def node_number(node: Any) -> int:
 def own_tensors(module: nn.Module) -> list[dict[str, Any]]:
     """Return the tables in which a module looks up its own parameters and buffers."""
     return [module._parameters, module._buffers]
+
+
+def changes_of(tensor: Tensor) -> int:
+    """Return how often the tensor, or a view of it, has been changed in place."""
+    return tensor._version
 
 
 def is_view(tensor: Tensor) -> bool:

@@ -87,6 +87,39 @@ class Split(Plain):
         return LayeredModel(split_layers(self, model.inputs[0]), model.inputs, model.target, model.loss)
 
 
+class InPlace(Plain):
+    """Each block begins by changing its input, in a way that shows if it is done twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.LeakyReLU(0.5, inplace=True), nn.Linear(16, 16)) for _ in range(4))
+
+
+class Balanced(Plain):
+    """Its blocks attach a loss of their own, as a mixture of experts attaches its router's."""
+
+    class Attach(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, values, extra):
+            return values.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient, torch.ones(())
+
+    class Block(nn.Module):
+        def __init__(self, body):
+            super().__init__()
+            self.body, self.router = body, nn.Linear(16, 4)
+
+        def forward(self, values):
+            return Balanced.Attach.apply(self.body(values), self.router(values).softmax(-1).square().mean())
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(map(self.Block, self.blocks))
+
+
 # Each has a module, a schedule, more of the layout, and the Trainer's options.
 CASES = {
     "1f1b": (Plain, "1f1b", {}, CLIPPED),
@@ -103,14 +136,23 @@ CASES = {
     "two tensors": (Forked, "zb-v", {"partition": (2, 2, 1, 1)}, CLIPPED),
     "a fused optimizer": (Fused, "zb-h1", {}, CLIPPED),
     "tied on one rank": (Tied, "zb-v", {}, CLIPPED),
+    "in place": (InPlace, "zb-h1", {}, CLIPPED),
+    "in place and recomputed": (InPlace, "1f1b", {"recompute": "full"}, CLIPPED),
+    "a loss inside a layer": (Balanced, "1f1b", {}, {"max_epochs": 2, "accumulate_grad_batches": 2}),
+    "a loss inside a layer, split": (Balanced, "zb-v", {}, CLIPPED),
     "split automatically": (Split, "zb-h1", {}, CLIPPED),
 }
+
+
+def samples_for(make):
+    """A layer's own loss cannot tell padding from samples, so its short batch ends with a whole microbatch."""
+    return 22 if make is Balanced else 21
 
 
 @pytest.fixture(scope="module")
 def pipelined():
     runs = {
-        name: (make, plan_for(partial(make), schedule, **layout), 21, 8, options)
+        name: (make, plan_for(partial(make), schedule, **layout), samples_for(make), 8, options)
         for name, (make, schedule, layout, options) in CASES.items()
     }
     return ranks.call(fit_each, runs)
@@ -119,7 +161,7 @@ def pipelined():
 @pytest.mark.parametrize("name", CASES)
 def test_weights_and_scores_match_one_process(pipelined, name):
     make, _, _, options = CASES[name]
-    alone = fit(make, None, options=options)
+    alone = fit(make, None, samples_for(make), options=options)
     assert largest_difference(alone.weights, make().state_dict()) > 0.01
     for rank in pipelined:
         assert largest_difference(rank[name].weights, alone.weights) < 1e-5

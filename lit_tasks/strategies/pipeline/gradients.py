@@ -1,6 +1,7 @@
 """One rank's gradients: kept from Lightning's zeroing, averaged over replicas, and clipped by the global norm."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 import torch
 import torch.distributed as dist
@@ -13,6 +14,28 @@ class Gradients:
     def __init__(self, weights: Sequence[nn.Parameter], mesh: Mesh) -> None:
         self._weights, self._mesh = weights, mesh
         self._set_aside: dict[nn.Parameter, Tensor] = {}
+        self.share = 1.0
+
+    @contextmanager
+    def scaled(self, factor: float) -> Iterator[None]:
+        """Scale what is added meanwhile. Scaling the loss instead would miss one that a layer attaches by itself."""
+        self._multiply(1 / factor)
+        yield
+        self._multiply(factor)
+
+    def _multiply(self, factor: float) -> None:
+        for weight in self._weights:
+            if weight.grad is not None and factor != 1:
+                weight.grad.mul_(factor)
+
+    @contextmanager
+    def weighted(self) -> Iterator[None]:
+        """Count each gradient by the `share` of the moment. That costs a pass, so only a short batch has it."""
+        with ExitStack() as hooks:
+            for weight in self._weights:
+                if weight.requires_grad:
+                    hooks.enter_context(weight.register_hook(lambda gradient: gradient * self.share))
+            yield
 
     def clear(self) -> None:
         for weight in self._weights:

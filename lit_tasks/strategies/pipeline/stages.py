@@ -23,13 +23,26 @@ Criterion = Callable[..., dict[str, Tensor]]
 
 
 class _PaddedStage(Stage):
-    """Keeps microbatches that are nothing but padding out of batch norm's statistics."""
+    """Keeps microbatches that are nothing but padding out of batch norm's statistics and of the gradients.
 
-    real_microbatches = 0
+    Attributes:
+        shares: How much of each microbatch is real samples.
+    """
+
+    shares: Sequence[float]
+    gradients: Gradients
 
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        with nullcontext() if args[0] < self.real_microbatches else statistics_kept(self.submod):
+        with nullcontext() if self.shares[args[0]] else statistics_kept(self.submod):
             return super().forward_one_chunk(*args, **kwargs)
+
+    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        self.gradients.share = self.shares[args[0]]
+        return super().backward_one_chunk(*args, **kwargs)
+
+    def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        self.gradients.share = self.shares[args[0]]
+        return super().backward_weight_one_chunk(*args, **kwargs)
 
 
 class Stages:
@@ -69,7 +82,12 @@ class Stages:
         self._criterion, self._targets = criterion, targets
         self._batch_metrics: dict[int, dict[str, Tensor]] = {}
         self._build_if_changed(inputs)
-        with self.relay.paused(), self._own_random_numbers(), torch.autocast(mesh.device.type, enabled=False):
+        with (
+            self.relay.paused(),
+            self._own_random_numbers(),
+            torch.autocast(mesh.device.type, enabled=False),
+            self.gradients.scaled(layout.micro_batch_size / self._count),
+        ):
             for first in range(0, self._count, capacity):
                 self._run(inputs, first, capacity)
         self.gradients.set_aside()
@@ -105,10 +123,12 @@ class Stages:
         if given and first + capacity > self._count:
             wrapped = torch.arange(first, first + capacity, device=self.mesh.device) % self._count
             given = [tensor[wrapped] for tensor in inputs]
+        shares = [min(max(self._count - start, 0), size) / size for start in range(first, first + capacity, size)]
         for stage in self._stages:
-            stage.real_microbatches = -(-(self._count - first) // size)
+            stage.shares, stage.gradients = shares, self.gradients
         starts = torch.arange(first, first + capacity, size) if self._stages[-1].is_last else None
-        self._runtime.step(*given, target=starts, return_outputs=False)
+        with self.gradients.weighted() if shares[-1] < 1 else nullcontext():
+            self._runtime.step(*given, target=starts, return_outputs=False)
 
     def _loss(self, output: Any, start: Tensor) -> Tensor:
         """In the place of a target the runtime passes where the microbatch starts. It may ask for one twice."""
@@ -125,7 +145,7 @@ class Stages:
         self._batch_metrics[first] = {
             name: value.detach().float().reshape(()) * share for name, value in metrics.items()
         }
-        return metrics["loss"] * (share / self.accumulated)
+        return metrics["loss"] / self.accumulated
 
     def _means(self) -> dict[str, Tensor]:
         mesh, last, parts = self.mesh, self._ranks[-1], list(self._batch_metrics.values())
