@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from schedule_model.graph import DeadlockError
     from schedule_model.noise import Noise
     from schedule_model.orders import SCHEDULES, make_schedule
+    from schedule_model.planning.calibration import calibrate
     from schedule_model.planning.layout import Layout
     from schedule_model.planning.plans import Plan, estimate
     from schedule_model.planning.ranking import Ranking
@@ -45,6 +46,7 @@ __all__ = [
     "ShapeCosts",
     "Transformer",
     "UserError",
+    "calibrate",
     "estimate",
     "make_schedule",
     "plan",
@@ -71,6 +73,7 @@ _HOMES = {
     "Schedule": "schedule",
     "ShapeCosts": "costs.analytic",
     "Transformer": "costs.transformer",
+    "calibrate": "planning.calibration",
     "estimate": "planning.plans",
     "make_schedule": "orders",
     "plan": "planning.search",

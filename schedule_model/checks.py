@@ -21,6 +21,8 @@ MOST_RANKS = 4096
 MOST_CHUNKS = 16_384
 MOST_ACTIONS = 5_000_000
 MOST_LAYERS = 4096
+MOST_WIDTH = 2**20
+MOST_TOKENS = 2**24
 MOST_DEVICES = 2**20
 MOST_SAMPLES_IN_A_BATCH = 2**24
 # Far above any time or size in any unit, and far below where sums overflow.
@@ -89,6 +91,10 @@ class Fields:
             return cls(json.loads(text, object_pairs_hook=unique_keys), str(path))
         except (ValueError, RecursionError) as error:
             raise UserError(f"The {kind} {path} is not valid JSON: {error}.") from None
+
+    def holding(self, values: Mapping[str, Any]) -> "Fields":
+        """Return other values as if they came from the same place."""
+        return Fields(values, self.source, self._prefix)
 
     def expect_format(self, name: str, version: int) -> None:
         if self.values.get("format") != name:

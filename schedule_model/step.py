@@ -21,6 +21,7 @@ class Step:
         grad_reduce, optimizer: What each rank spends after its last action.
         samples: The noisy step times, if noise was asked for.
         physical: Whether times are known to be milliseconds and sizes bytes.
+        caption: Lines that name the model and the layout.
     """
 
     schedule: Schedule
@@ -31,6 +32,7 @@ class Step:
     memory: Memory = field(default_factory=Memory)
     samples: Floats | None = None
     physical: bool = False
+    caption: tuple[str, ...] = ()
 
     @property
     def starts(self) -> list[list[float]]:

@@ -1,5 +1,6 @@
 """Times, sizes and tables as people read them."""
 
+import textwrap
 from collections.abc import Sequence
 
 
@@ -15,6 +16,10 @@ def size_text(size: float, physical: bool = True) -> str:
         return f"{size:.6g}"
     power = max((power for power in (1, 2, 3) if size >= 1024**power), default=1)
     return f"{size / 1024**power:,.1f} {'KMG'[power - 1]}iB"
+
+
+def wrapped(lines: Sequence[str]) -> str:
+    return "\n".join(textwrap.fill(line, 120, subsequent_indent="  ", break_on_hyphens=False) for line in lines)
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: Sequence[int] = (0,)) -> str:

@@ -17,11 +17,19 @@ usage: lightning schedule VERB [options]
                                   --output plan.json
             or with no GPU:   lightning schedule plan --shape config.json --hardware h100-80gb --devices 64 \\
                                   --global_batch 512
+  calibrate fit a device to steps that you measured:
+                              lightning schedule calibrate runs.json --hardware h100-80gb --output ours.json
   verify    run it for real:  lightning schedule verify plan.json
 
 `lightning schedule VERB --help` lists a verb's options.
 """
-_MODULES = {"simulate": "simulating", "profile": "profiling", "plan": "planning", "verify": "verifying"}
+_MODULES = {
+    "simulate": "simulating",
+    "profile": "profiling",
+    "plan": "planning",
+    "calibrate": "calibrating",
+    "verify": "verifying",
+}
 
 
 class Recipes(NamedTuple):

@@ -72,7 +72,7 @@ def forbid(args: argparse.Namespace, names: Iterable[str], beside: str) -> None:
 _OUR_FILES = re.compile(
     rb'\A(\{(\s*"[^"]*": \{)?\s*"format": "schedule-|\{"displayTimeUnit": "ms", "traceEvents": \[\{"ph": "M"'
     rb'|<!doctype html>\s*.*<title>Pipeline timeline<|<svg [^>]*role="img" style="max-width:100%;height:auto"'
-    rb"|\d+F\d+[\dFBIW,\n]*\Z|--tensor-model-parallel-size [^\n]*\n\Z)"
+    rb"|\d+F\d+[\dFBIW,\n]*\Z|--(tensor-model-parallel-size|parallelism.tensor_parallel_degree) [^\n]*\n\Z)"
 )
 
 

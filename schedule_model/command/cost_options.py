@@ -26,7 +26,9 @@ def add(parser: Parser) -> None:
     group.add_argument("--latency_ms", type=float, help="of a transfer, likewise")
     group = parser.add_argument_group("costs from a transformer's shape")
     group.add_argument("--hardware", help=f"{', '.join(DEVICES)}, or a JSON file that describes a device")
-    group.add_argument("--shape", type=path, help="a Hugging Face config.json; the options below replace its values")
+    group.add_argument(
+        "--shape", type=path, help="a Hugging Face config.json or hub name; the options below replace its values"
+    )
     for name in (*_SIZES, *_SHAPE[:-1]):
         group.add_argument(f"--{name}", type=int, metavar="N")
     group.add_argument("--attention", choices=ATTENTIONS, help="by default flash with --shape, and else unfused")
@@ -34,7 +36,7 @@ def add(parser: Parser) -> None:
     group.add_argument("--mindspeed", type=path, help="a ..._MODULE.json; --bandwidth and --latency_ms apply too")
     group.add_argument("--input_share", type=float, help="the input gradient's share of the backward, to split it")
     group.add_argument("--element_bytes", type=float, help="of a number in a transfer; by default 2")
-    group.add_argument("--activation_shards", type=int, help="the ranks that divide a transfer; by default 1")
+    group.add_argument("--activation_shards", type=int, help="the ranks that divide a transfer; by default CP times UP")
 
 
 def costs_from(args: argparse.Namespace) -> Costs:

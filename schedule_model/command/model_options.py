@@ -6,10 +6,9 @@ import re
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from schedule_model.checks import Fields, count
+from schedule_model.checks import MOST_TOKENS, Fields, count
 from schedule_model.command import Recipes
 from schedule_model.command.arguments import Parser, forbid, given, path, require
-from schedule_model.costs.transformer import MOST_TOKENS
 from schedule_model.errors import UserError
 
 if TYPE_CHECKING:

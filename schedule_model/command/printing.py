@@ -2,13 +2,12 @@
 
 import os
 import sys
-import textwrap
 from itertools import groupby
 from pathlib import Path
 
 from schedule_model.planning.plans import Plan
 from schedule_model.result import Result
-from schedule_model.wording import size_text, table, time_text
+from schedule_model.wording import size_text, table, time_text, wrapped
 
 
 def show(text: str) -> None:
@@ -62,4 +61,4 @@ def plan_text(plan: Plan) -> str:
         layout.summary(),
         f"{layout.microbatches} microbatches; layers in each chunk{ends}: {sizes}",
     ]
-    return "\n".join(textwrap.fill(line, 120, subsequent_indent="  ") for line in lines)
+    return wrapped(lines)

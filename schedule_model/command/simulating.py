@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from schedule_model import pictures
@@ -13,13 +13,14 @@ from schedule_model.command.printing import plan_text, result_text, show
 from schedule_model.errors import UserError
 from schedule_model.noise import Noise
 from schedule_model.orders import make_schedule
-from schedule_model.planning.layout import PLANNED, RECOMPUTES, Layout
-from schedule_model.planning.plans import Plan, estimate, memory_limit
+from schedule_model.planning import advice
+from schedule_model.planning.layout import GRADIENTS, PLANNED, PRECISIONS, RECOMPUTES, Layout
+from schedule_model.planning.plans import Plan, estimate
 from schedule_model.result import Result
 from schedule_model.schedule import Schedule
 from schedule_model.simulation import PAIRS, simulate
 from schedule_model.times import SENDS
-from schedule_model.wording import size_text
+from schedule_model.wording import wrapped
 from schedule_model.zero_bubble import SEARCHED, search_schedule
 
 _ORDER = ("ranks", "chunks_per_rank", "microbatches")
@@ -35,7 +36,14 @@ _BY_CHUNK = {
     "resident": "for each rank, the memory that it always holds",
 }
 _TIMES_ONLY = (*_BY_CHUNK, "comm", "groups", "memory", "objective")
-_LAYOUT = ("micro_batch_size", "data_parallel", "tensor_parallel", "recompute", "sequence_parallel", "shard_optimizer")
+_SIZES = ("micro_batch_size", "data_parallel", "tensor_parallel", "context_parallel", "expert_parallel")
+_SWITCHES = {
+    "sequence_parallel": "tensor ranks divide the sequence between their products",
+    "shard_optimizer": "replicas divide the optimizer's state",
+    "shard_weights": "FSDP: they divide the weights and gradients too",
+    "overlap": "traffic runs beside the arithmetic",
+}
+_LAYOUT = (*_SIZES, *_SWITCHES, "recompute", "recompute_layers", "precision", "gradients")
 _COSTS_ONLY = (*_LAYOUT, "global_batch", "partition", "memory_gib")
 _RUNTIME = ("send", "gap", "slowdown")
 _STEP = ("pairs", "pair_cost", "grad_reduce", "optimizer")
@@ -59,15 +67,7 @@ def _parser() -> Parser:
     add("--memory", action=Values, help="the limit for a searched schedule, in the unit of --activation")
     add("--objective", choices=("makespan", "longest_span"), help="what a searched schedule shortens")
 
-    cost_options.add(parser)
-    add = parser.add_argument_group("the layout, with a source of costs").add_argument
-    for name in ("global_batch", "micro_batch_size", "data_parallel", "tensor_parallel"):
-        add(f"--{name}", type=int, metavar="N")
-    add("--recompute", choices=RECOMPUTES)
-    add("--sequence_parallel", action="store_true", default=None)
-    add("--shard_optimizer", action="store_true", default=None)
-    add("--partition", action=Values, help="each chunk's layers, counting an embedding and a head as layers")
-    add("--memory_gib", type=float, help="a device's limit; by default 95%% of its memory")
+    _add_layout(parser)
 
     add = parser.add_argument_group("the runtime").add_argument
     add("--send", choices=SENDS, help="whether a sender is busy during its transfer; by default not")
@@ -87,6 +87,28 @@ def _parser() -> Parser:
     return parser
 
 
+def _add_layout(parser: Parser) -> None:
+    cost_options.add(parser)
+    add = parser.add_argument_group("the layout, with a source of costs").add_argument
+    for name in ("global_batch", *_SIZES):
+        add(f"--{name}", type=int, metavar="N")
+    add("--recompute", choices=RECOMPUTES)
+    add("--recompute_layers", type=int, metavar="N", help="recompute only the first N layers of each chunk")
+    add("--precision", choices=PRECISIONS, help="of the layers' matrix products; by default bf16")
+    add("--gradients", choices=GRADIENTS, help="by default fp32; sharded ones are divided among the replicas")
+    for name, meaning in _SWITCHES.items():
+        add(f"--{name}", action="store_true", default=None, help=meaning)
+    add("--partition", action=Values, help="each chunk's layers, counting an embedding and a head as layers")
+    add("--memory_gib", type=float, help="a device's limit; by default 90%% of its memory, or 95%% with a profile")
+
+
+def plan_from(options: list[str]) -> Plan:
+    """Cost the layout that these options of `simulate` describe."""
+    args = _parser().parse_args(options)
+    forbid(args, (*_RUNTIME, *_STEP, *(part.name for part in fields(Noise)), "plan"), "a measured run")
+    return _plan(args)
+
+
 def run(options: list[str], recipes: Recipes) -> None:
     args = _parser().parse_args(options)
     inputs = given(args, "schedule", "plan", *cost_options.FILES).values()
@@ -97,16 +119,16 @@ def run(options: list[str], recipes: Recipes) -> None:
     runtime = given(args, *_RUNTIME, *_STEP) | {"noise": Noise(**noise) if noise else None}
     if args.plan or given(args, *cost_options.NAMES):
         plan = _plan(args)
-        result = plan.simulate(**runtime)
-        text = f"{plan_text(plan)}\n\n{result_text(result, plan.costs.knows_memory)}"
-        if plan.peak_bytes > (limit := memory_limit(plan.costs, args.memory_gib)) * (1 + 1e-9):
-            text += f"\n\nThis does not fit: it needs {size_text(plan.peak_bytes)}, of {size_text(limit)}."
+        plan = replace(plan, result=(result := plan.simulate(**runtime)))
+        notes = advice.speed(plan) + advice.bubble_advice(plan) + advice.memory_advice(plan, args.memory_gib)
+        text = f"{plan_text(plan)}\n\n{result_text(result, plan.costs.knows_memory)}\n\n{wrapped(notes)}".rstrip()
+        figures = plan.figures()
     else:
-        result = _from_times(args, runtime)
+        result, figures = _from_times(args, runtime), {}
         text = result_text(
             result, shows_memory=bool(given(args, "activation", "activation_kept", "resident", "workspace"))
         )
-    show(json.dumps(result.to_dict()) if args.json else text)
+    show(json.dumps(result.to_dict() | figures) if args.json else text)
     for output, ending in outputs.items():
         (result.schedule if ending == ".csv" else result).save(output)
 
@@ -143,8 +165,10 @@ def _plan(args: argparse.Namespace) -> Plan:
         return Plan.load(args.plan)
     forbid(args, _TIMES_ONLY, "a source of costs")
     order, costs = _own_order(args), cost_options.costs_from(args)
-    least = {name: costs.options()[name][0] for name in ("micro_batch_size", "tensor_parallel")}
+    least = {name: costs.options()[name][0] for name in _SIZES if name != "data_parallel"}
     values: dict[str, Any] = {"data_parallel": 1} | least | given(args, *_LAYOUT, "schedule", *_ORDER)
+    if args.recompute_layers:
+        values.setdefault("recompute", "full")
     if order is not None:
         v_shaped = order.chunks == 2 * order.ranks > 2 and order.placement[-1] == 0
         family = "zb-v" if v_shaped else "interleaved-zb" if order.splits_backward else "interleaved-1f1b"

@@ -14,8 +14,13 @@ from schedule_model.errors import UserError, listed
 if TYPE_CHECKING:
     from schedule_model.planning.layout import Layout
 
-FORMAT, VERSION = "schedule-profile", 1
-_STORED = [part.name for part in fields(LayerCost) if part.name not in ("recompute_ms", "workspace_bytes")]
+FORMAT, VERSION = "schedule-profile", 2
+_STORED = (
+    *("forward_ms", "backward_ms", "backward_input_ms", "backward_weight_ms", "optimizer_ms"),
+    *("activation_bytes", "kept_bytes", "output_bytes", "gradient_bytes", "resident_bytes"),
+)
+# Version 2 added these. A profile in which all are 1 is written as version 1, which every release reads.
+_LATER_SIZES = ("context_parallel", "ulysses_parallel", "expert_parallel")
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Profile(Costs):
         run: The `device`, `threads` and `precision` that it was profiled with.
         link: None if there was no second device to measure it with.
         splits: Whether the input and weight backwards are known apart.
+        ulysses_parallel: The factor of `context_parallel` that exchanges heads by all-to-all. The rest is a ring.
     """
 
     description: str
@@ -51,6 +57,9 @@ class Profile(Costs):
     knows_memory: bool = True
     has_ends: bool = False
     buffers_transfers: bool = True
+    context_parallel: int = 1
+    ulysses_parallel: int = 1
+    expert_parallel: int = 1
 
     def with_link(self, bandwidth: float | None = None, latency_ms: float | None = None) -> "Profile":
         """Return the profile with another link, in GB/s, such as that between your nodes."""
@@ -68,26 +77,39 @@ class Profile(Costs):
         return {
             "micro_batch_size": sorted(self.by_size),
             "tensor_parallel": [self.tensor_parallel],
+            "context_parallel": [self.context_parallel],
+            "expert_parallel": [self.expert_parallel],
             "recompute": ["none", "full"] if self.knows_memory else ["none"],
         }
 
     def objection(self, layout: "Layout") -> str | None:
         if layout.micro_batch_size not in self.by_size:
             return f"micro_batch_size is {layout.micro_batch_size}, but the profile has {listed(sorted(self.by_size))}"
-        if layout.tensor_parallel != self.tensor_parallel:
-            return f"tensor_parallel is {layout.tensor_parallel}, but the profile was taken at {self.tensor_parallel}"
+        for name in ("tensor_parallel", "context_parallel", "expert_parallel"):
+            if getattr(layout, name) != getattr(self, name):
+                return f"{name} is {getattr(layout, name)}, but the profile was taken at {getattr(self, name)}"
+        if layout.replicas % layout.expert_parallel:
+            return f"the profile's {layout.expert_parallel} expert ranks do not divide the data and context ranks"
         if layout.recompute == "selective" or layout.sequence_parallel or layout.shard_optimizer:
             return "selective recomputation, sequence_parallel and shard_optimizer need a shape, not a profile"
+        if needing := layout.refinements():
+            return f"{needing[0]} needs a shape, not a profile"
         if self.link is None and layout.ranks * layout.data_parallel > 1:
             return "the profile was taken on one device and has no link; give bandwidth"
-        if layout.splits_backward and not self.splits:
+        return self.split_objection(layout) if layout.splits_backward else None
+
+    def split_objection(self, layout: "Layout") -> str | None:
+        if not self.splits:
             return "the profile does not split the backward; give input_share"
-        if layout.splits_backward and layout.recompute == "full":
+        if layout.recompute == "full":
             return "PyTorch's split backward would recompute a layer once for each of its weights"
         return None
 
     def layers(self, layout: "Layout") -> list[LayerCost]:
         layers = self.by_size[layout.micro_batch_size]
+        if self.link is not None and layout.replicas > 1:
+            each = ring_share(layout.replicas) / self.link.reduce_bandwidth / 1e6
+            layers = [replace(layer, reduce_ms=each * layer.gradient_bytes) for layer in layers]
         if layout.recompute == "none":
             return layers
         inputs = [0.0, *(layer.output_bytes for layer in layers[:-1])]
@@ -99,15 +121,15 @@ class Profile(Costs):
     def transfer_ms(self, size: Floats, placement: Integers, layout: "Layout") -> Floats:
         return np.zeros_like(size) if self.link is None else self.link.latency_ms + size / self.link.bandwidth / 1e6
 
-    def reduction_ms(self, size: Floats, layout: "Layout") -> Floats:
-        if self.link is None or layout.data_parallel == 1:
-            return np.zeros_like(size)
-        return self.link.latency_ms + ring_share(layout.data_parallel) * size / self.link.reduce_bandwidth / 1e6
+    def reduction_ms(self, sending: Any, beside: Any, layout: "Layout") -> Any:
+        return sending + (self.link.latency_ms if self.link is not None and layout.replicas > 1 else 0.0)
 
     def to_dict(self) -> dict[str, Any]:
         plain = {
             part.name: getattr(self, part.name) for part in fields(self) if part.name not in ("by_size", "layer_names")
         }
+        if not (later := any(plain[name] > 1 for name in _LATER_SIZES)):
+            plain = {name: value for name, value in plain.items() if name not in _LATER_SIZES}
         sizes = [
             {
                 "micro_batch_size": size,
@@ -118,7 +140,8 @@ class Profile(Costs):
             }
             for size, layers in sorted(self.by_size.items())
         ]
-        return {"format": FORMAT, "version": VERSION, **plain, "link": self.link and asdict(self.link), "sizes": sizes}
+        link = self.link and asdict(self.link)
+        return {"format": FORMAT, "version": VERSION if later else 1, **plain, "link": link, "sizes": sizes}
 
     def save(self, path: PathLike) -> None:
         write_text(path, json.dumps(self.to_dict(), indent=1) + "\n")
@@ -164,4 +187,5 @@ class Profile(Costs):
             knows_memory=stored.flag("knows_memory"),
             has_ends=stored.flag("has_ends"),
             buffers_transfers=stored.flag("buffers_transfers"),
+            **{name: stored.count(name, 4096) for name in _LATER_SIZES if name in stored},
         )

@@ -2,6 +2,7 @@
 
 import math
 import re
+import textwrap
 from collections.abc import Iterator, Mapping
 from html import escape
 
@@ -24,6 +25,9 @@ def svg(results: Mapping[str, Step]) -> str:
     longest = max(result.step_time for result in results.values()) or 1.0
     parts, top = list(_legend(results)), 30
     for title, result in results.items():
+        for line in (line for text in result.caption for line in textwrap.wrap(text, 170)):
+            top += 16
+            parts.append(_text(_LEFT, top, line))
         parts += [f'<g transform="translate(0 {top})">', *_panel(title, result, longest), "</g>"]
         top += 62 + _LANE * result.schedule.ranks
     return (

@@ -26,7 +26,7 @@ class Chunks:
 
     @classmethod
     def of(cls, costs: Costs, layout: Layout, layers: dict[str, Floats], edges: Integers) -> "Chunks":
-        placement = layout.placement
+        placement, layers = layout.placement, _as_run(layers, layout, edges)
 
         def by_chunk(column: str) -> Floats:
             return np.add.reduceat(layers[column], edges[:-1])
@@ -50,12 +50,38 @@ class Chunks:
         if costs.buffers_transfers:
             for side in (placement[:-1], placement[1:]):
                 resident += np.bincount(side, 2 * layout.microbatches * sent, layout.ranks)
-        memory = Memory(activation, kept, np.maximum.reduceat(layers["workspace_bytes"], edges[:-1]), resident)
-        reduction = costs.reduction_ms(by_rank("gradient_bytes"), layout)
+        workspace = np.maximum.reduceat(layers["workspace_bytes"], edges[:-1]) + by_chunk("accumulating_bytes")
+        memory = Memory(activation, kept, workspace, resident)
+        beside = np.bincount(placement, times["forward"] + times["backward"]) * reducing_for(
+            layout, layout.chunks_per_rank
+        )
+        reduction = costs.reduction_ms(by_rank("reduce_ms"), beside, layout)
         return cls(edges, placement, times, memory, reduction, by_rank("optimizer_ms"))
 
     def tables(self) -> Times:
         return checked_times(self.placement, True, **self.times)
+
+
+def _as_run(layers: dict[str, Floats], layout: Layout, edges: Integers) -> dict[str, Floats]:
+    """Apply what depends on the schedule and on the cuts: hidden all-to-alls, and recomputing only some layers."""
+    if paired := layout.paired_share(layout.schedule, layout.chunks_per_rank):
+        hidden = paired * layers["hidden_ms"]
+        layers = layers | {name: layers[name] - hidden for name in ("forward_ms", "backward_ms", "backward_input_ms")}
+    if layout.recompute_layers:
+        firsts = np.repeat(np.maximum(edges[:-1], 1), np.diff(edges))
+        whole = np.arange(edges[-1]) - firsts >= layout.recompute_layers
+        whole[-1] = True  # Megatron recomputes multi-token layers only along with all the others
+        held = layers["activation_bytes"] + whole * layers["spared_bytes"]
+        layers = layers | {"recompute_ms": layers["recompute_ms"] * ~whole, "activation_bytes": held}
+    return layers
+
+
+def reducing_for(layout: Layout, chunks_per_rank: int) -> float:
+    """Return beside how many microbatches a rank can reduce gradients and gather weights.
+
+    That is its last backward and its first forward. With several chunks, all but one finish a round earlier.
+    """
+    return max(1.0, min(layout.ranks, layout.microbatches) * (1 - 1 / chunks_per_rank))
 
 
 def work_of(layers: dict[str, Floats], layout: Layout) -> Floats:
@@ -63,7 +89,7 @@ def work_of(layers: dict[str, Floats], layout: Layout) -> Floats:
     backward = layers["backward_ms"]
     if layout.splits_backward and layout.schedule != "dualpipe-v":
         backward = layers["backward_input_ms"] + layers["backward_weight_ms"]
-    return layers["forward_ms"] + backward + layers["recompute_ms"]
+    return layers["forward_ms"] + backward + layers["recompute_ms"] * (not layout.recompute_layers)
 
 
 def even_edges(costs: Costs, chunks: int) -> Integers | None:

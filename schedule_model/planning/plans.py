@@ -10,19 +10,21 @@ import numpy as np
 from schedule_model.atomic import PathLike, write_text
 from schedule_model.checks import MOST_CHUNKS, MOST_LAYERS, MOST_RANKS, Fields, Integers, amount
 from schedule_model.costs import analytic
-from schedule_model.costs.base import GIB, USABLE_MEMORY, Costs, columns
+from schedule_model.costs.base import GIB, Costs, columns
 from schedule_model.costs.measured import Profile
 from schedule_model.errors import UserError
 from schedule_model.orders import make_schedule
+from schedule_model.planning import accuracy
 from schedule_model.planning.chunking import Chunks, balanced_edges, even_edges, work_of
 from schedule_model.planning.layout import Layout
 from schedule_model.planning.megatron import megatron_flags
+from schedule_model.planning.torchtitan import torchtitan_options
 from schedule_model.result import Result
 from schedule_model.schedule import FORWARD, Schedule
 from schedule_model.simulation import simulate
 from schedule_model.zero_bubble import SEARCHED, search
 
-FORMAT, VERSION = "schedule-plan", 1
+FORMAT, VERSION = "schedule-plan", 2
 MOST_VERIFIED = 32
 
 
@@ -44,18 +46,50 @@ class Plan:
         return max(self.result.peak_memory)
 
     @property
+    def tokens_per_second(self) -> float | None:
+        """For each device. This and the next two are None unless the costs come from a shape."""
+        if not isinstance(self.costs, analytic.ShapeCosts):
+            return None
+        return 1000 * self.layout.global_batch * self.costs.shape.sequence_length / self.layout.devices / self.step_ms
+
+    @property
+    def mfu(self) -> float | None:
+        """The model's own arithmetic as a share of the dense 16-bit peak, whatever the precision."""
+        if not isinstance(self.costs, analytic.ShapeCosts):
+            return None
+        return (self.tokens_per_second or 0) * self.costs.shape.flops_per_token / (self.costs.device.tflops * 1e12)
+
+    @property
+    def step_range_ms(self) -> tuple[float, float] | None:
+        """Where the step would lie, were the error like that of the published runs of this kind of model."""
+        if not isinstance(self.costs, analytic.ShapeCosts) or self.costs.device.caveat:
+            return None
+        low, high = accuracy.RANGES[accuracy.kind_of(self.costs.shape)]
+        return low * self.step_ms, high * self.step_ms
+
+    def figures(self) -> dict[str, Any]:
+        names = ("tokens_per_second", "mfu", "step_range_ms")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+    def cut(self) -> Chunks:
+        return Chunks.of(self.costs, self.layout, columns(self.costs.layers(self.layout)), _edges(self.layout))
+
+    @property
     def chunk_layers(self) -> list[range]:
         """The indices of each chunk's layers. `schedule.placement` has each chunk's rank."""
         return [range(first, end) for first, end in pairwise(_edges(self.layout).tolist())]
 
     def simulate(self, **options: Any) -> Result:
         """Simulate again with further arguments of `simulate`, such as `noise`, `slowdown` or `send`."""
-        chunks = Chunks.of(self.costs, self.layout, columns(self.costs.layers(self.layout)), _edges(self.layout))
-        return _simulated(self.schedule, chunks, **options)
+        return _simulated(self.costs, self.layout, self.schedule, self.cut(), **options)
 
     def megatron_flags(self) -> list[str]:
         """Return Megatron-LM's arguments for this layout. Raises `UserError` with the reason if it has none."""
         return megatron_flags(self.costs, self.layout)
+
+    def torchtitan_options(self, schedule_csv: str | None = None) -> list[str]:
+        """Return torchtitan's options. An order that PyTorch has no name for needs the path of its CSV."""
+        return torchtitan_options(self.costs, self.layout, self.schedule, schedule_csv)
 
     def to_dict(self) -> dict[str, Any]:
         names, ranks = self.costs.layer_names, self.schedule.placement.tolist()
@@ -68,6 +102,7 @@ class Plan:
                 "step_ms": self.step_ms,
                 "bubble_rate": self.result.bubble_rate,
                 "peak_memory_bytes": self.result.peak_memory if self.costs.knows_memory else None,
+                **self.figures(),
             },
             "chunks": [
                 {"rank": rank, "layers": [names[index] for index in own]}
@@ -90,6 +125,7 @@ class Plan:
         costs: Costs = analytic.ShapeCosts.from_fields(source) if from_shape else Profile.from_fields(source)
         entry, parts = stored.object("layout"), [part for part in fields(Layout) if part.name != "partition"]
         entry.refuse_unknown([part.name for part in parts])
+        parts = [part for part in parts if not part.kw_only or stored["version"] > 1]
         values: dict[str, Any] = {
             part.name: entry.flag(part.name) if part.type is bool else entry[part.name] for part in parts
         }
@@ -120,7 +156,7 @@ def estimate(costs: Costs, layout: Layout, memory_gib: float | None = None, sche
     Without a partition, transformer layers are dealt evenly as Megatron does, or if they do not divide, by their time.
 
     Args:
-        memory_gib: The limit for a searched schedule, by default 95% of the device's memory.
+        memory_gib: The limit for a searched schedule, by default 90% of the device's memory (95% with a profile).
         schedule: An order of your own, with the layout's placement and microbatches.
     """
     if reason := costs.objection(layout):
@@ -166,7 +202,7 @@ def runnable_profile(plan: Plan) -> Profile:
 
 def memory_limit(costs: Costs, memory_gib: float | None) -> float:
     if memory_gib is None:
-        return (costs.memory_bytes or np.inf) * USABLE_MEMORY
+        return (costs.memory_bytes or np.inf) * costs.usable_share
     if not costs.knows_memory:
         raise UserError(
             "memory_gib cannot be applied: this profile has no sizes of weights. Plan from a shape instead."
@@ -183,16 +219,17 @@ def searched(layout: Layout, chunks: Chunks, limit: float, **effort: Any) -> Sch
 
 def assemble(costs: Costs, layout: Layout, chunks: Chunks, schedule: Schedule) -> Plan:
     layout = replace(layout, partition=tuple(np.diff(chunks.edges).tolist()))
-    return Plan(costs, layout, schedule, _simulated(schedule, chunks))
+    return Plan(costs, layout, schedule, _simulated(costs, layout, schedule, chunks))
 
 
-def _simulated(schedule: Schedule, chunks: Chunks, **options: Any) -> Result:
+def _simulated(costs: Costs, layout: Layout, schedule: Schedule, chunks: Chunks, **options: Any) -> Result:
     arguments: dict[str, Any] = chunks.times | {
         "pairs": "sequential",
         "grad_reduce": chunks.grad_reduce,
         "optimizer": chunks.optimizer,
     }
-    return replace(simulate(schedule, **arguments | options), memory=chunks.memory, physical=True)
+    caption = (costs.description, f"{layout.devices:,} devices, global_batch {layout.global_batch}: {layout.summary()}")
+    return replace(simulate(schedule, **arguments | options), memory=chunks.memory, physical=True, caption=caption)
 
 
 def _edges(layout: Layout) -> Integers:

@@ -1,10 +1,13 @@
-"""Find the fastest layout that fits. Layouts are taken best first, by bounds that tighten as more is spent on them."""
+"""Find the fastest layout that fits.
 
-import heapq
+Layouts are taken in the order in which a closed formula expects them to finish, and dropped by bounds that tighten as
+more is spent on them. A small search goes on until bounds have ruled out all the rest.
+"""
+
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -12,13 +15,13 @@ import numpy as np
 from schedule_model.checks import Floats, Integers, count
 from schedule_model.costs.base import Costs, columns
 from schedule_model.errors import UserError
-from schedule_model.orders import make_schedule
-from schedule_model.planning import bounds
+from schedule_model.orders import V_SHAPED, make_schedule
+from schedule_model.planning import bounds, megatron
 from schedule_model.planning.chunking import Chunks, balanced_edges, even_edges, fitting_edges, work_of
 from schedule_model.planning.layout import PLANNED, Layout
 from schedule_model.planning.plans import Plan, assemble, memory_limit, searched
 from schedule_model.planning.ranking import Overflow, Ranking
-from schedule_model.planning.space import Names, Sizes, Space
+from schedule_model.planning.space import Division, Names, Sizes, Space
 from schedule_model.schedule import Schedule
 from schedule_model.wording import size_text
 from schedule_model.zero_bubble import SEARCHED
@@ -27,6 +30,8 @@ from schedule_model.zero_bubble import SEARCHED
 _EFFORT_A_GROUP = 3_000_000
 _EFFORT_TO_CUT = 3_000
 _EFFORT_TO_POLISH = 150_000
+# A search of more layouts than this passes over those that are expected to be so many times slower than the best.
+_SMALL_SEARCH, _HOPELESS = 3_000, 1.08
 # For searched orders: the actions placed for each layout, and for all the layouts of a schedule.
 _PLACED_A_LAYOUT, _PLACED_A_SCHEDULE = 60_000, 800_000
 
@@ -47,18 +52,26 @@ def plan(
     sequence_parallel: bool = True,
     shard_optimizer: bool = True,
     grids: int = 5,
+    context_parallel: Sizes = None,
+    expert_parallel: Sizes = None,
+    recompute_layers: Sizes = None,
+    precision: Names = None,
+    gradients: Names = None,
+    shard_weights: bool | None = None,
+    overlap: bool | None = None,
 ) -> Ranking:
     """Rank each schedule at its best layout, beside the best other ways to divide the devices.
 
-    The arguments from `schedule` to `recompute` each allow one value or a list, and by default are searched.
+    Each argument that names a field of `Layout` allows one value or a list, and by default is searched. What changes
+    the training's numbers, an fp8 `precision` and bf16 `gradients`, is tried only if given.
 
     Args:
         costs: A `Profile`, or `ShapeCosts`.
         devices: How many to use; a layout uses them all.
         global_batch: The samples of a step.
-        memory_gib: The limit for a device, by default 95% of its memory.
+        memory_gib: The limit for a device, by default 90% of its memory (95% with a profile).
         sequence_parallel, shard_optimizer: Whether a layout costed from a shape may use these.
-        grids: How many combinations of pipeline, data and tensor size to rank.
+        grids: How many combinations of pipeline, data, tensor and context size to rank.
 
     Raises:
         UserError: No layout is possible, or none fits.
@@ -73,35 +86,54 @@ def plan(
         "micro_batch_size": micro_batch_size,
         "chunks_per_rank": chunks_per_rank,
         "recompute": recompute,
+        "context_parallel": context_parallel,
+        "expert_parallel": expert_parallel,
+        "recompute_layers": recompute_layers,
+        "precision": precision,
+        "gradients": gradients,
+        "shard_weights": shard_weights,
+        "overlap": overlap,
     }
     space = Space(costs, devices, global_batch, wanted, sequence_parallel, shard_optimizer)
     count("grids", grids, 100)
-    search = _Search(costs, memory_limit(costs, memory_gib))
-    candidates = [search.candidate(layout) for layout in space.layouts()]
-    named = [each for each in candidates if each.layout.schedule not in SEARCHED]
+    search = _Search(costs, memory_limit(costs, memory_gib), space.divisions())
+    by_schedule = defaultdict(list)
+    for each in search.candidates:
+        by_schedule[each.schedule].append(each)
+    named = [each for each in search.candidates if each.schedule not in SEARCHED]
 
-    leaders = [search.best_of(group) for group in _grouped(named, lambda layout: layout.schedule)]
-    fastest: list[_Candidate] = []
-    for group in _grouped(named, lambda layout: layout.grid):
-        ceiling = fastest[-1].time if len(fastest) == grids else math.inf
-        fastest = sorted(filter(None, [*fastest, search.best_of(group, ceiling)]), key=_merit)[:grids]
-    chosen = [each for each in dict.fromkeys([*leaders, *fastest]) if each]
+    chosen = [best for name, group in by_schedule.items() if name not in SEARCHED for best in search.best_of(group)]
+    if costs.has_ends:
+        plain = [each for each in named if each.schedule in megatron.MEGATRON_SCHEDULES]
+        chosen += search.best_of(plain, admits=lambda layout: not megatron.objection(costs, layout))
+    chosen = list(dict.fromkeys(chosen + search.best_of(named, grids, lambda layout: layout.grid)))
     for each in chosen:
         search.polish(each)
     for name in SEARCHED:
-        chosen += search.best_order([each for each in candidates if each.layout.schedule == name], named)
+        chosen += search.best_order(by_schedule[name], named)
 
     plans = [each.plan for each in sorted(chosen, key=_merit) if each.plan]
-    too_large = [each for each in candidates if each.needs and not each.plan]
-    overflows = [Overflow(each.layout, each.time, each.needs, bool(each.cuts)) for each in too_large]
+    too_large = sorted(
+        (each for each in search.too_large + search.candidates if each.needs and not each.plan),
+        key=lambda each: each.needs,
+    )
+    smallest = {each.schedule: each for each in reversed(too_large)}
+    shown = [each for each in too_large if each.cuts or each is smallest[each.schedule]]
+    overflows = [Overflow(each.layout, each.time, each.needs, bool(each.cuts)) for each in shown]
     if not plans:
         raise UserError(_nothing_fits(overflows, search.limit))
-    simulated = sum(each.plan is not None for each in candidates)
-    unsettled = sum(not each.plan and not each.needs and each.time < plans[0].step_ms for each in candidates)
-    return Ranking(plans, overflows, search.limit, len(candidates), simulated, unsettled, dict(space.refused))
+    simulated = sum(each.plan is not None for each in search.candidates)
+    unsettled = sum(not each.plan and not each.needs and each.time < plans[0].step_ms for each in search.candidates)
+    counts = (
+        search.considered,
+        simulated,
+        search.considered - len(search.candidates) + len(too_large) - len(search.too_large),
+        unsettled,
+    )
+    return Ranking(plans, overflows, search.limit, *counts, dict(space.refused))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Candidate:
     """
     Attributes:
@@ -110,26 +142,30 @@ class _Candidate:
         needs: The least memory that any of its attempts overflowed with.
     """
 
-    layout: Layout
-    layers: dict[str, Floats]
+    division: Division
+    schedule: str
+    chunks_per_rank: int
     time: float
-    cuts: list[tuple[float, Chunks]] = field(default_factory=list)
-    settled: bool = False
+    expected: float
     needs: float = 0.0
+    cuts: list[tuple[float, Chunks]] | None = None
+    settled: bool = False
     plan: Plan | None = None
+    made: Layout | None = None
+
+    @property
+    def layout(self) -> Layout:
+        """Most candidates are dropped before they need one."""
+        self.made = self.made or replace(
+            self.division.layout, schedule=self.schedule, chunks_per_rank=self.chunks_per_rank
+        )
+        return self.made
 
 
 def _merit(candidate: _Candidate) -> tuple[float, int, float]:
     """Of equally fast plans, prefer the plainer schedule and then the smaller."""
     peak = candidate.plan.peak_bytes if candidate.plan else math.inf
-    return float(f"{candidate.time:.9g}"), PLANNED.index(candidate.layout.schedule), peak
-
-
-def _grouped(candidates: Iterable[_Candidate], key: Callable[[Layout], Hashable]) -> list[list[_Candidate]]:
-    groups = defaultdict(list)
-    for each in sorted(candidates, key=lambda each: (each.plan is None, each.time)):
-        groups[key(each.layout)].append(each)
-    return list(groups.values())
+    return float(f"{candidate.time:.9g}"), PLANNED.index(candidate.schedule), peak
 
 
 def _nothing_fits(overflows: list[Overflow], limit: float) -> str:
@@ -141,71 +177,118 @@ def _nothing_fits(overflows: list[Overflow], limit: float) -> str:
 
 
 class _Search:
-    def __init__(self, costs: Costs, limit: float) -> None:
+    """
+    Attributes:
+        candidates: Those that may fit, the most promising first.
+        too_large: For each schedule, the smallest of the others.
+    """
+
+    def __init__(self, costs: Costs, limit: float, divisions: list[Division]) -> None:
         self.costs, self.limit, self.effort = costs, limit, 0
-        self._layers: dict[Hashable, dict[str, Floats]] = {}
-        self._uncut: dict[Hashable, float] = {}
         self._balanced: dict[Hashable, Integers] = {}
-        self._order = lru_cache(8)(make_schedule)
+        self._order = lru_cache(16)(make_schedule)
+        self._layers = lru_cache(256)(lambda layout: columns(costs.layers(layout)))
+        self.considered = sum(len(division.orders) for division in divisions)
+        self.candidates: list[_Candidate] = []
+        smallest: dict[str, tuple[float, Division, int, bounds.Uncut]] = {}
+        for division in divisions:
+            uncut = bounds.Uncut(costs, division.layout, columns(costs.layers(division.layout)))
+            for name, local in division.orders:
+                if (needs := uncut.least_bytes(name)) <= limit:
+                    self.candidates.append(
+                        _Candidate(division, name, local, *uncut.times(name, local, limit, division.fewest))
+                    )
+                elif name not in smallest or needs < smallest[name][0]:
+                    smallest[name] = needs, division, local, uncut
+        self.candidates.sort(key=lambda each: each.expected)
+        self.too_large = [
+            _Candidate(division, name, local, *uncut.times(name, local, limit), needs)
+            for name, (needs, division, local, uncut) in smallest.items()
+        ]
 
-    def candidate(self, layout: Layout) -> _Candidate:
-        key = (layout.grid, layout.micro_batch_size, layout.recompute, layout.chunks == 1)
-        if key not in self._layers:
-            self._layers[key] = columns(self.costs.layers(layout))
-        layers = self._layers[key]
-        if (timed := (key, layout.splits_backward)) not in self._uncut:
-            self._uncut[timed] = bounds.least_time_uncut(self.costs, layout, layers)
-        candidate = _Candidate(layout, layers, self._uncut[timed])
-        if (needs := bounds.least_memory_uncut(layout, layers)) > self.limit:
-            candidate.needs, candidate.settled = needs, True
-        return candidate
-
-    def best_of(self, candidates: list[_Candidate], ceiling: float = math.inf) -> _Candidate | None:
-        """Return the fastest that fits, if it is under the ceiling."""
-        queue = [(each.time, place, each) for place, each in enumerate(candidates) if not each.settled]
-        heapq.heapify(queue)
-        best = min((each for each in candidates if each.plan and each.time < ceiling), key=_merit, default=None)
-        self.effort = _EFFORT_A_GROUP
-        while queue and queue[0][0] < (best.time if best else ceiling):
-            if self.effort < (0 if best or ceiling < math.inf else -_EFFORT_A_GROUP):
-                break
-            _, place, candidate = heapq.heappop(queue)
-            if not candidate.cuts:
-                self._cut(candidate)
-                # With little effort left, any plan is worth more than tighter bounds.
-                if best or self.effort > _EFFORT_A_GROUP / 2:
-                    heapq.heappush(queue, (candidate.time, place, candidate))
+    def best_of(
+        self,
+        candidates: list[_Candidate],
+        keep: int = 1,
+        key: Callable[[Layout], Hashable] = lambda layout: None,
+        admits: Callable[[Layout], bool] = lambda layout: True,
+    ) -> list[_Candidate]:
+        """Return the fastest that fits for each key, and of those the best few."""
+        small = self.considered <= _SMALL_SEARCH
+        self.effort = _EFFORT_A_GROUP * (10 if small else 1)
+        best: dict[Hashable, _Candidate] = {}
+        ceiling = math.inf
+        for candidate in [*(each for each in candidates if each.plan), *candidates]:
+            own = key(candidate.division.layout)
+            rival = min(ceiling, best[own].time) if own in best else ceiling
+            if not candidate.settled:
+                if self.effort < (0 if best else -2 * _EFFORT_A_GROUP):
+                    break
+                if candidate.time >= rival or (not small and candidate.expected > _HOPELESS * rival):
                     continue
-            self._settle(candidate)
-            if candidate.plan and candidate.time < (best.time if best else ceiling):
-                best = candidate
-        return best
+                if not admits(candidate.layout):
+                    self.effort -= _EFFORT_TO_CUT // 10
+                    continue
+                self._cut(candidate)
+                if candidate.time < rival:
+                    self._settle(candidate)
+            if (
+                candidate.plan
+                and admits(candidate.layout)
+                and (own not in best or _merit(candidate) < _merit(best[own]))
+            ):
+                best[own] = candidate
+                if len(best) >= keep:
+                    ceiling = sorted(each.time for each in best.values())[keep - 1]
+        return sorted(best.values(), key=_merit)[:keep]
 
-    def _cut(self, candidate: _Candidate) -> None:
-        layout, work = candidate.layout, work_of(candidate.layers, candidate.layout)
-        placement = layout.placement
-        if (key := (work.tobytes(), placement.tobytes())) not in self._balanced:
-            self._balanced[key] = balanced_edges(work, placement)
-            self.effort -= len(placement) ** 2
-        options = [even_edges(self.costs, layout.chunks), self._balanced[key]]
-        distinct = {edges.tobytes(): edges for edges in options if edges is not None}
-        cuts = [Chunks.of(self.costs, layout, candidate.layers, edges) for edges in distinct.values()]
-        candidate.cuts = sorted(((bounds.least_time(layout, cut), cut) for cut in cuts), key=lambda cut: cut[0])
-        candidate.time = max(candidate.time, candidate.cuts[0][0])
-        self.effort -= _EFFORT_TO_CUT
+    def _chunks(self, candidate: _Candidate, edges: Integers) -> Chunks:
+        return Chunks.of(self.costs, candidate.layout, self._layers(candidate.division.layout), edges)
+
+    def _work(self, candidate: _Candidate) -> Floats:
+        return work_of(self._layers(candidate.division.layout), candidate.layout)
+
+    def _cut(self, candidate: _Candidate) -> list[tuple[float, Chunks]]:
+        if candidate.cuts is None:
+            layout, work = candidate.layout, self._work(candidate)
+            placement = layout.placement
+            if (key := (work.tobytes(), placement.tobytes())) not in self._balanced:
+                self._balanced[key] = balanced_edges(work, placement)
+            options = [even_edges(self.costs, layout.chunks), self._balanced[key]]
+            distinct = {edges.tobytes(): edges for edges in options if edges is not None}
+            cuts = [self._chunks(candidate, edges) for edges in distinct.values()]
+            candidate.cuts = sorted(((bounds.least_time(layout, cut), cut) for cut in cuts), key=lambda cut: cut[0])
+            candidate.time = max(candidate.time, candidate.cuts[0][0])
+            self.effort -= 2 * _EFFORT_TO_CUT + len(placement) ** 2
+        return candidate.cuts
 
     def _settle(self, candidate: _Candidate) -> None:
-        layout, candidate.settled = candidate.layout, True
+        layout, cuts, candidate.settled = candidate.layout, self._cut(candidate), True
         schedule = self._schedule(layout)
-        for least, chunks in candidate.cuts:
+        for least, chunks in cuts:
             if not candidate.plan or least < candidate.time:
+                if candidate.division.fewest:
+                    chunks = self._fewest_recomputed(candidate, chunks.edges, schedule)
                 self._attempt(candidate, chunks, schedule)
+        if candidate.plan:
+            candidate.made = replace(candidate.plan.layout, partition=())
         # Layers can move to the ranks that hold fewer microbatches, if those have room for them.
-        chunks = candidate.cuts[0][1]
-        if not candidate.plan and chunks.memory.peaks(schedule).mean() <= self.limit:
-            edges = fitting_edges(chunks, candidate.layers, work_of(candidate.layers, layout), schedule, self.limit)
-            self.effort -= len(schedule) + 4 * layout.chunks**2
-            self._attempt(candidate, Chunks.of(self.costs, layout, candidate.layers, edges), schedule)
+        elif not layout.recompute_layers and cuts[0][1].memory.peaks(schedule).mean() <= self.limit:
+            layers = self._layers(candidate.division.layout)
+            edges = fitting_edges(cuts[0][1], layers, self._work(candidate), schedule, self.limit)
+            self.effort -= len(schedule) + 4 * layout.chunks**2 + 4 * _EFFORT_TO_CUT
+            self._attempt(candidate, self._chunks(candidate, edges), schedule)
+
+    def _fewest_recomputed(self, candidate: _Candidate, edges: Integers, schedule: Schedule) -> Chunks:
+        """Give the candidate the fewest recomputed layers that fit. All of them are another candidate's."""
+        low, high = 1, max(1, int(np.diff(np.clip(edges, 1, edges[-1] - 1)).max()) - 1)
+        while True:
+            candidate.made = replace(candidate.layout, recompute_layers=(middle := (low + high) // 2))
+            chunks = self._chunks(candidate, edges)
+            if low == high:
+                return chunks
+            self.effort -= len(schedule) // 4 + _EFFORT_TO_CUT
+            low, high = (low, middle) if chunks.memory.peaks(schedule).max() <= self.limit else (middle + 1, high)
 
     def _schedule(self, layout: Layout) -> Schedule:
         return self._order(layout.schedule, layout.ranks, layout.chunks_per_rank, microbatches=layout.microbatches)
@@ -233,35 +316,34 @@ class _Search:
                 edges = np.cumsum([0, *candidate.plan.layout.partition])
                 edges[cut] += move
                 if self.effort > 0 and np.diff(edges).all():
-                    chunks = Chunks.of(self.costs, candidate.layout, candidate.layers, edges)
+                    chunks = self._chunks(candidate, edges)
                     self.effort -= _EFFORT_TO_CUT // 4
                     if bounds.least_time(candidate.layout, chunks) < candidate.time:
                         improved |= self._attempt(candidate, chunks, candidate.plan.schedule)
 
     def best_order(self, candidates: list[_Candidate], named: list[_Candidate]) -> list[_Candidate]:
-        """Search orders for a few layouts: first where a named split order did best, then by their bounds."""
+        """Search orders for a few layouts: first where a named split order did best, then as they are expected."""
 
-        def key(layout: Layout) -> Hashable:
-            return layout.grid, layout.micro_batch_size, layout.recompute, layout.placement.tobytes()
+        def key(each: _Candidate) -> Hashable:
+            return id(each.division), each.chunks_per_rank, SEARCHED.get(each.schedule, each.schedule) in V_SHAPED
 
         split = sorted((each for each in named if each.plan and each.layout.splits_backward), key=_merit)
         twins: dict[Hashable, Plan | None] = {}
         for each in split:
-            twins.setdefault(key(each.layout), each.plan)
-        waiting = [(twins.get(key(each.layout)), each) for each in candidates if not each.settled]
-        waiting.sort(key=lambda pair: (pair[0].step_ms if pair[0] else math.inf, pair[1].time))
+            twins.setdefault(key(each), each.plan)
+        waiting = [(twins.get(key(each)), each) for each in candidates]
+        waiting.sort(key=lambda pair: (pair[0].step_ms if pair[0] else math.inf, pair[1].expected))
         best, left = None, _PLACED_A_SCHEDULE
         for twin, candidate in waiting:
-            layout = candidate.layout
             if left <= (0 if best else -_PLACED_A_SCHEDULE):
                 break
             if best and candidate.time >= best.time:
                 continue
             if twin:
-                chunks = Chunks.of(self.costs, layout, candidate.layers, np.cumsum([0, *twin.layout.partition]))
+                chunks = self._chunks(candidate, np.cumsum([0, *twin.layout.partition]))
             else:
-                self._cut(candidate)
-                chunks = candidate.cuts[0][1]
+                chunks = self._cut(candidate)[0][1]
+            layout = candidate.layout
             candidate.time, left = bounds.least_time(layout, chunks), left - _EFFORT_TO_CUT
             if best and candidate.time >= best.time:
                 continue

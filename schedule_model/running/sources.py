@@ -89,7 +89,7 @@ def _check_host_memory(weights: int, logits: int) -> None:
     if needed > present:
         raise UserError(
             f"The model's {weights:,} weights and {logits:,} logits take {size_text(needed)}, and this machine has "
-            f"{size_text(present)}. Profile a smaller micro-batch, or plan from the model's --shape."
+            f"{size_text(present)}. Profile fewer layers or samples, or plan from the model's --shape."
         )
 
 

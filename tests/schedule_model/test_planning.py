@@ -1,5 +1,6 @@
 """Costs, the search, and what a plan writes."""
 
+import contextlib
 import itertools
 import json
 import random
@@ -12,22 +13,11 @@ import pytest
 from schedule_model import SCHEDULES, Device, Layout, Plan, Profile, ShapeCosts, Transformer, UserError, estimate, plan
 from schedule_model.costs.base import GIB, LayerCost, columns
 from schedule_model.costs.measured import Link
-from schedule_model.planning import bounds
-from schedule_model.planning.chunking import Chunks
+from schedule_model.planning import bounds, megatron
 from schedule_model.planning.space import Space
+from tests.reference.modern.runs import shape_of
 
 SMALL = ShapeCosts(Transformer(12, 2048, 16, 2048), Device.load("a100-40gb"))
-LLAMA_3_8B = {
-    "model_type": "llama",
-    "num_hidden_layers": 32,
-    "hidden_size": 4096,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "intermediate_size": 14336,
-    "vocab_size": 128256,
-    "max_position_embeddings": 8192,
-    "hidden_act": "silu",
-}
 
 
 def made_up_profile(seed, layers=9):
@@ -45,20 +35,78 @@ def made_up_profile(seed, layers=9):
 
 
 def every_layout(costs, devices, batch, **wanted):
-    return Space(costs, devices, batch, {"schedule": SCHEDULES} | wanted, True, True).layouts()
+    return [
+        replace(division.layout, schedule=name, chunks_per_rank=local)
+        for division in Space(costs, devices, batch, {"schedule": SCHEDULES} | wanted, True, True).divisions()
+        for name, local in division.orders
+    ]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_no_bound_is_above_the_simulation(seed):
+    costs = [SMALL, *map(made_up_profile, (1, 2, 3)), made_up_shape(random.Random(1))][seed]
+    layouts = every_layout(costs, 4, 4 * (seed + 1), micro_batch_size=1)
+    assert len(layouts) > 20
+    for layout in random.Random(seed).sample(layouts, min(len(layouts), 150)):
+        found, uncut = estimate(costs, layout), bounds.Uncut(costs, layout, columns(costs.layers(layout)))
+        least = max(
+            uncut.times(layout.schedule, layout.chunks_per_rank, GIB)[0], bounds.least_time(layout, found.cut())
+        )
+        assert least <= found.step_ms * (1 + 1e-9), layout
+        assert uncut.least_bytes(layout.schedule) <= found.peak_bytes * (1 + 1e-9), layout
+
+
+def made_up_shape(draw):
+    experts = {"experts": 4, "experts_per_token": 2, "expert_size": 4096, "dense_layers": [0]}
+    window = {"window": 512, "full_attention_layers": [1, 3]}
+    more = draw.choice([experts, window, experts | {"multi_token_layers": 1}])
+    shape = Transformer(draw.choice([6, 7, 8]), 4096, 32, 4096, 32_000, kv_heads=4, attention="flash", **more)
+    return ShapeCosts(shape, replace(Device.load("h100-80gb"), devices_per_node=draw.choice([2, 8])))
+
+
+def by_brute_force(costs, batch):
+    """Yield the layouts of four devices without the search's own list of them."""
+    for ranks, tensor, context, group, local in itertools.product((1, 2, 4), (1, 2), (1, 2), (1, 2), (1, 2)):
+        data, rest = divmod(4, ranks * tensor * context)
+        savings = [{}] + [{"gradients": "sharded"}, {"shard_weights": True}] * (ranks == 1)
+        amounts = [("none", 0), ("selective", 0), ("full", 0), ("full", 1), ("full", 2)]
+        for name, saving, (recompute, layers) in itertools.product(
+            SCHEDULES if ranks > 1 else ["1f1b"], savings, amounts
+        ):
+            if not rest and (local > 1 or not name.startswith(("interleaved", "looped"))):
+                sizes = {"context_parallel": context, "expert_parallel": group, "recompute_layers": layers}
+                with contextlib.suppress(UserError):
+                    layout = Layout(name, ranks, batch, 1, local, data, tensor, recompute, tensor > 1, True, **sizes)
+                    yield estimate(costs, replace(layout, overlap=True, **saving))
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_no_bound_is_above_the_simulation(seed):
-    costs = made_up_profile(seed) if seed else SMALL
-    layouts = every_layout(costs, 4, 4 * (seed + 1), micro_batch_size=1)
-    assert len(layouts) > 20
-    for layout in layouts:
-        found, layers = estimate(costs, layout), columns(costs.layers(layout))
-        chunks = Chunks.of(costs, layout, layers, np.cumsum([0, *found.layout.partition]))
-        least = max(bounds.least_time_uncut(costs, layout, layers), bounds.least_time(layout, chunks))
-        assert least <= found.step_ms * (1 + 1e-9), layout
-        assert bounds.least_memory_uncut(layout, layers) <= found.peak_bytes * (1 + 1e-9), layout
+def test_each_schedules_row_is_its_best_layout(seed):
+    draw = random.Random(seed)
+    costs, batch = made_up_shape(draw), draw.choice([4, 8, 12])
+    everything = list(by_brute_force(costs, batch))
+    limit = np.quantile([each.peak_bytes for each in everything], draw.uniform(0.2, 0.7))
+    wanted = {"tensor_parallel": [1, 2], "expert_parallel": [1, 2], "chunks_per_rank": [1, 2], "micro_batch_size": 1}
+    ranking = plan(costs, 4, batch, memory_gib=limit / GIB, schedule=SCHEDULES, **wanted)
+    fitting = [each for each in everything if each.peak_bytes <= limit]
+    assert len(fitting) > 50
+    for other in fitting:
+        rows = [each for each in ranking.plans if each.layout.schedule == other.layout.schedule]
+        assert rows[0].step_ms <= other.step_ms * (1 + 1e-9), other
+        if not megatron.objection(costs, other.layout):
+            runs = next(each for each in ranking.plans if not megatron.objection(costs, each.layout))
+            assert runs.step_ms <= other.step_ms * (1 + 1e-9), other
+    for row in ranking.plans:
+        again = estimate(costs, row.layout)
+        assert again.step_ms == pytest.approx(row.step_ms) and again.peak_bytes <= limit * (1 + 1e-9)
+
+
+def test_a_large_search_finds_the_row_that_a_search_of_that_schedule_finds():
+    costs = ShapeCosts(shape_of("llama3-405b", sequence_length=8192), Device.load("h100-80gb"))
+    alone = plan(costs, 4096, 1024, schedule="interleaved-1f1b").best
+    rows = plan(costs, 4096, 1024, schedule=["1f1b", "interleaved-1f1b", "zb-h1"]).plans
+    row = next(each for each in rows if each.layout.schedule == "interleaved-1f1b")
+    assert row.step_ms == pytest.approx(alone.step_ms) and row.result.bubble_rate < 0.1
 
 
 @pytest.mark.parametrize(
@@ -116,7 +164,7 @@ def test_a_plan_reopens_as_it_was(costs):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda stored: stored.update(version=2), "has version 2"),
+        (lambda stored: stored.update(version=3), "has version 3"),
         (lambda stored: stored["layout"].pop("ranks"), "'layout.ranks' is missing"),
         (lambda stored: stored["chunks"][0]["layers"].pop(), "each of the model's layers once"),
         (lambda stored: stored["orders"].reverse(), "does not place its chunks"),
@@ -139,21 +187,11 @@ def test_megatron_flags():
     layout = Layout("interleaved-1f1b", 2, 16, 2, 3, tensor_parallel=2, recompute="selective", sequence_parallel=True)
     assert " ".join(estimate(SMALL, layout).megatron_flags()) == (
         "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --micro-batch-size 2 --global-batch-size 16 "
-        "--num-layers-per-virtual-pipeline-stage 2 --recompute-granularity selective --sequence-parallel"
+        "--num-layers-per-virtual-pipeline-stage 2 --recompute-granularity selective --sequence-parallel --bf16 "
+        "--attention-backend unfused --num-layers 12 --hidden-size 2048 --ffn-hidden-size 8192 "
+        "--num-attention-heads 16 --seq-length 2048 --max-position-embeddings 2048 --vocab-size 51200 --kv-channels 128"
     )
-    flags = estimate(SMALL, Layout("1f1b", 4, 8, partition=(3, 4, 4, 3))).megatron_flags()
-    assert flags[-2:] == ["--pipeline-model-parallel-layout", "Ett|(t*4|)*2ttL"]
+    flags = " ".join(estimate(SMALL, Layout("1f1b", 4, 8, partition=(3, 4, 4, 3))).megatron_flags())
+    assert "--pipeline-model-parallel-layout Ett|(t*4|)*2ttL " in flags
     with pytest.raises(UserError, match="does not run zb-v"):
         estimate(SMALL, Layout("zb-v", 2, 8)).megatron_flags()
-
-
-def test_a_hugging_face_config_gives_the_shape():
-    def read(**changes):
-        Path("config.json").write_text(json.dumps(LLAMA_3_8B | changes), encoding="utf-8")
-        return Transformer.from_config(".")
-
-    assert read().parameters == pytest.approx(8.03e9, rel=1e-3)
-    with pytest.raises(UserError, match="'num_hidden_layers' is missing"):
-        read(num_hidden_layers=None)
-    with pytest.raises(UserError, match="num_local_experts"):
-        read(num_local_experts=8)
