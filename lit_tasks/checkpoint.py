@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lit_tasks.distributed import alone
 from lit_tasks.errors import UserError, first_line, listed
 from lit_tasks.files import PathLike, as_path
 from lit_tasks.options import is_ours
@@ -206,6 +207,7 @@ def imported_checkpoint(found: Imported) -> dict[str, Any]:
         "lr_schedulers": [],
         "callbacks": {},
     }
-    task.on_save_checkpoint(checkpoint)
+    with alone():  # the first rank reads a file ahead of the others, when it checks the data
+        task.on_save_checkpoint(checkpoint)
     checkpoint[ENTRY] |= {"imported": True} | found.entry
     return checkpoint

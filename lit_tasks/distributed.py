@@ -1,6 +1,8 @@
 """Collectives and FSDP2's shards. Each function costs nothing in a single process, or for an ordinary tensor."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -12,6 +14,7 @@ from lit_tasks.errors import UserError
 
 T = TypeVar("T")
 _HOST_GROUPS: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+_ALONE = ContextVar("alone", default=False)
 
 
 def gather(value: T) -> list[T]:
@@ -92,8 +95,18 @@ def copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
             tensor.copy_(travelling)
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """Within this, no function here waits for another rank, which may not be doing the same."""
+    before = _ALONE.set(True)
+    try:
+        yield
+    finally:
+        _ALONE.reset(before)
+
+
 def _several() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return dist.is_available() and dist.is_initialized() and not _ALONE.get()
 
 
 def is_sharded(tensor: Any) -> bool:
