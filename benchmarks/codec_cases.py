@@ -47,7 +47,7 @@ def _write_weights(shape: dict[str, Any], folder: Path) -> None:
 
     torch.manual_seed(0)
     codec = Codec(**shape, init="pytorch")
-    generator = codec.generator
+    generator: Any = codec.generator
     generator.set_unit_gains()  # or the latents barely vary, and rounding decides the codes
     with torch.no_grad():
         latents = generator.encoder(torch.randn(1, 1, _RATE) / 10)

@@ -69,14 +69,19 @@ class RunCheckpoints(Checkpoint):
         self._step_seen = trainer.global_step
         if trainer.is_global_zero:
             remove_unfinished(best.parent)
+        is_best = False
         if isinstance(task, Task) and task.best is not None:
-            if trainer.strategy.broadcast(best.is_file()):
+            # A fine-tune has scored the weights that it starts from, and has not stepped since.
+            is_best = task.best["scores"]["step"] == task.start_scores.get("step") == trainer.global_step
+            if is_best or trainer.strategy.broadcast(best.is_file()):
                 self.best_model_path = str(best)
             else:
                 say(f"{best} is missing, so the best checkpoint is chosen from here on.")
                 task.best = None
         # From now on the run can be resumed, and a folder that cannot be written is found before any work is lost.
         self.save_last(trainer)
+        if is_best:
+            trainer.save_checkpoint(self.best_model_path, weights_only=False)
 
     def on_train_batch_end(self, trainer: lightning.Trainer, *args: Any) -> None:
         step = trainer.global_step

@@ -13,8 +13,7 @@ from torch.utils.data import Dataset
 
 from datamodules.audio import demo
 from datamodules.audio.clips import Clip, readable_clips
-from datamodules.audio.segments import RandomSegments, WholeClips, fixed_segments, hold_out
-from datamodules.audio.sources import is_list, recordings_at
+from datamodules.audio.segments import RandomSegments, Reader, WholeClips, fixed_segments, hold_out
 from datamodules.base import DataModule
 from datamodules.checking import hash_number
 from datamodules.split_names import SPLIT_NAMES
@@ -23,13 +22,14 @@ from lit_tasks.errors import UserError, check_choice, check_range, listed
 from lit_tasks.files import PathLike, csv_text, write_text
 from lit_tasks.media.audio import exactly, inspect_audio, is_audio_name, resampled
 from lit_tasks.media.files import visible_entries
+from lit_tasks.media.lists import is_list, recordings_at
 
 _LARGEST_EPOCH = 50_000
 _OPTIONS = {"train": "root", "val": "val_root", "test": "test_root"}
 
 
 class AudioFolderDataModule(DataModule):
-    """Random segments to train on and fixed ones to score, in mono at the task's sample rate.
+    """Random segments to train on and fixed ones to score, at the task's sample rate and in its channels.
 
     Attributes:
         clips: Each split's recordings, after `setup`.
@@ -51,6 +51,7 @@ class AudioFolderDataModule(DataModule):
         sampling: str = "duration",
         epoch_size: int | None = None,
         mix_probability: float = 0.0,
+        gain_db: list[float] | None = None,
         val_fraction: float = 0.05,
         split_seed: int = 0,
         val_seconds: float = 5.0,
@@ -70,6 +71,7 @@ class AudioFolderDataModule(DataModule):
             sampling: "duration" draws segments evenly over all the audio; "file" draws one from each file an epoch.
             epoch_size: Segments in an epoch, when sampling by duration; by default all the audio, up to 50,000.
             mix_probability: How often a second segment is added to the first, as AcademiCodec's SoundStream does.
+            gain_db: The range of a random gain for each example, such as [-30,0], so that quiet audio is learnt too.
             val_fraction: The share of the audio that a made split holds out.
             split_seed: Seeds that split. It is apart from `seed`, so that runs share a validation set.
             val_seconds: The longest segment that is scored.
@@ -88,6 +90,8 @@ class AudioFolderDataModule(DataModule):
         check_range("data.val_fraction", val_fraction, 0, 0.5, "(]")
         check_range("data.val_seconds", val_seconds, 0.1, 120)
         check_range("data.val_segments", val_segments, 1, 100_000)
+        if gain_db is not None and not (len(gain_db) == 2 and -100 <= gain_db[0] <= gain_db[1] <= 100):
+            raise UserError("--data.gain_db must be the lowest and the highest gain within ±100 dB, such as [-30,0].")
         if epoch_size is not None and sampling == "file":
             raise UserError("--data.epoch_size applies only with --data.sampling duration.")
         self.clips: dict[str, list[Clip]] = {}
@@ -139,6 +143,7 @@ class AudioFolderDataModule(DataModule):
     def as_recorded(self, index: int, audio: np.ndarray, rate: int) -> tuple[Iterable[np.ndarray], int]:
         """Return a prediction at its recording's own rate and length."""
         info = self.clips["predict"][index].info
+        audio = audio[:, 0] if audio.ndim > 1 and audio.shape[1] != info.channels else audio
         return exactly(resampled([audio], rate, info.rate), info.frames), info.rate
 
     def _sources(self) -> dict[str, Path]:
@@ -160,13 +165,17 @@ class AudioFolderDataModule(DataModule):
         return splits | {split: path for split, path in given.items() if split != "train"}
 
     def _read(self, source: Path, option: str, skip: bool) -> list[Clip]:
-        named = recordings_at(source, option, self.findings)
+        named = recordings_at(source, option, self.findings.fault, self.findings.note)
         if source.is_file() and not is_list(source):
             inspect_audio(source)  # a bad file that was given on its own is an error
         clips = readable_clips(named, source.absolute(), self.findings)
         self.findings.settle(skip)
         if not clips:
             raise UserError(f"{option} {source} has no readable audio.")
+        if mixed := sum(clip.info.channels > self.input_spec.get("channels", 1) for clip in clips):
+            self.findings.note(
+                f"{mixed} of {len(clips)} file(s) have more channels than the model, and are averaged to mono."
+            )
         return clips
 
     def _examine(self) -> None:
@@ -203,15 +212,16 @@ class AudioFolderDataModule(DataModule):
         if split in ("val", "test") and self.split_was_made and not self._split_in_place:
             self.clips[split] = self._unseen(split)
         options, clips = self.hparams, self.clips[split]
+        reader = Reader(self._rate, self.input_spec.get("channels", 1))
         if split == "predict":
-            return WholeClips(clips, self._rate)
+            return WholeClips(clips, reader)
         if split != "train":
-            return WholeClips(fixed_segments(clips, options["val_seconds"], options["val_segments"]), self._rate)
+            return WholeClips(fixed_segments(clips, options["val_seconds"], options["val_segments"]), reader)
         whole = math.ceil(sum(clip.seconds for clip in clips) / options["segment_seconds"])
         size = options["epoch_size"] or min(max(whole, self.batch_size), _LARGEST_EPOCH)
         samples = round(options["segment_seconds"] * self._rate)
-        by_time = options["sampling"] == "duration"
-        return RandomSegments(clips, self._rate, samples, size if by_time else None, options["mix_probability"])
+        size = size if options["sampling"] == "duration" else None
+        return RandomSegments(clips, reader, samples, size, options["mix_probability"], options["gain_db"])
 
     def fingerprint(self) -> str:
         rows = [[(c.info.digest, c.start, c.stop) for c in self.clips.get(split, [])] for split in ("train", "val")]

@@ -21,7 +21,7 @@ from lit_tasks.console import progress, say
 from lit_tasks.errors import UnreadableFile, UserError
 from lit_tasks.files import cache_folder, write_bytes
 
-_CACHE_VERSION = 3
+_CACHE_VERSION = 4
 _SECONDS_BETWEEN_SAVES = 30
 _QUEUED_AT_ONCE = 1024
 

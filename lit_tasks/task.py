@@ -135,6 +135,11 @@ class Task(SavedOptions, lightning.LightningModule, ABC):
         return list(dict.fromkeys(("loss", self.monitor.removeprefix("val/"))))
 
     @property
+    def start_scores(self) -> Metrics:
+        """Those of a validation before the first step, as a row of `history`, where the task makes one."""
+        return {}
+
+    @property
     def last_scores(self) -> Metrics:
         """The first release's name of `last_metrics`."""
         return self.last_metrics
@@ -266,7 +271,9 @@ class Task(SavedOptions, lightning.LightningModule, ABC):
         """Say why no further epoch should run. It depends on saved state alone, so a resumed run agrees."""
         if (patience := self.hparams["patience"]) is None or self.best is None or not self.history:
             return None
-        waited = min(self.history[-1]["epoch"], epochs_done - 1) - self.best["scores"]["epoch"]
+        best = self.best["scores"]
+        before_training = best["step"] < self.history[0]["step"]
+        waited = min(self.history[-1]["epoch"], epochs_done - 1) - best["epoch"] + before_training
         return f"{self.monitor} has not improved for {waited} epoch(s)" if waited >= patience else None
 
     def checkpoint_entry(self) -> dict[str, Any]:

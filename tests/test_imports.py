@@ -114,7 +114,7 @@ def test_networks_losses_and_media_do_not_import_lightning():
         "vision.linear_head",
         "vision.metrics",
     ]
-    names += ["media.audio", "codec.networks.seanet", "codec.networks.discriminators", "codec.losses", "codec.files"]
+    names += ["media.audio", "codec.networks.seanet", "codec.networks.discriminators", "codec.losses", "codec.encoding"]
     names += ["voice.networks.synthesizer", "voice.networks.vocoders", "voice.flow", "voice.synthesis", "voice.text"]
     assert "lightning" not in modules_after("\n".join(f"import lit_tasks.{name}" for name in names))
 

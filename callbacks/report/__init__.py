@@ -67,7 +67,8 @@ class RunReport(lightning.Callback):
             metrics, baseline = task.best["scores"], task.best["scores"].get(task.monitor.replace("val/", "baseline/"))
             bar = f" ({interval})" if (interval := page.error_bar(metrics, task.monitor)) else ""
             beside = "" if baseline is None else f"; {task.baseline_phrase} scores {baseline:.4g}"
-            say(f"Best {task.monitor}: {metrics[task.monitor]:.4g}{bar}, in epoch {metrics['epoch']}{beside}.")
+            when = "before training" if task.best["review"].get("is_start") else f"in epoch {metrics['epoch']}{beside}"
+            say(f"Best {task.monitor}: {metrics[task.monitor]:.4g}{bar}, {when}.")
         elif isinstance(task, Task) and not sum(trainer.num_val_batches):
             say("Nothing was validated, so there are no scores and no best.ckpt. The model is in last.ckpt.")
         say(f"Report: {path}")

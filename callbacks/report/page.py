@@ -130,8 +130,9 @@ def error_bar(scores: Mapping[str, float], name: str) -> str:
 def metrics_section(task: Task) -> Html:
     assert task.best is not None
     scores = task.best["scores"]
-    best = f"The best checkpoint, by {task.monitor}, is from epoch {scores['epoch']} (step {scores['step']})."
-    return scores_section(task, scores, "val", best)
+    when = f"from epoch {scores['epoch']} (step {scores['step']})"
+    which = "the starting model" if task.best["review"].get("is_start") else when
+    return scores_section(task, scores, "val", f"The best checkpoint, by {task.monitor}, is {which}.")
 
 
 def scores_section(task: Task, scores: Mapping[str, float], stage: str, introduction: str) -> Html:
@@ -154,18 +155,19 @@ def scores_section(task: Task, scores: Mapping[str, float], stage: str, introduc
 def curves_section(task: Task) -> Html:
     assert task.best is not None
     best = task.best["scores"]
-    axis = "epoch" if len({row["epoch"] for row in task.history}) == len(task.history) else "step"
+    rows = [*filter(None, [task.start_scores]), *task.history]
+    axis = "epoch" if len({row["epoch"] for row in rows}) == len(rows) else "step"
 
     def curves(name: str) -> Html:
         def draw(axes: Any) -> None:
             for stage, colour in (("train", "#8c959f"), ("val", "#0969da")):
-                if rows := [row for row in task.history if f"{stage}/{name}" in row]:
-                    values = [row[f"{stage}/{name}"] for row in rows]
-                    axes.plot([row[axis] for row in rows], values, ".-", label=stage, color=colour)
+                if own := [row for row in rows if f"{stage}/{name}" in row]:
+                    values = [row[f"{stage}/{name}"] for row in own]
+                    axes.plot([row[axis] for row in own], values, ".-", label=stage, color=colour)
             if f"val/{name}" in best:
                 axes.plot(best[axis], best[f"val/{name}"], "o", mfc="none", ms=11, color="#1a7f37", label="best")
             # One span for all, so that a loss which starts late is seen to.
-            axes.update_datalim([(row[axis], 0) for row in task.history], updatey=False)
+            axes.update_datalim([(row[axis], 0) for row in rows], updatey=False)
             axes.autoscale_view()
             axes.set(title=name, xlabel=axis)
             axes.locator_params("x", integer=True, min_n_ticks=1)

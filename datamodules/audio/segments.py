@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -62,12 +62,33 @@ def fixed_segments(clips: list[Clip], seconds: float, most: int) -> list[Clip]:
     return sorted(segments, key=lambda clip: clip.seconds < seconds / 2 or not clip.info.peak)
 
 
-class RandomSegments(Dataset[Tensor]):
-    """Training audio [1, samples]. With `size`, an epoch covers the recordings evenly by time; without, by file."""
+class Reader(NamedTuple):
+    """Reads audio as a model takes it."""
 
-    def __init__(self, clips: list[Clip], rate: int, samples: int, size: int | None, mix_probability: float) -> None:
-        self._clips, self._rate, self._samples = clips, rate, samples
-        self._size, self._mix_probability = size, mix_probability
+    rate: int
+    channels: int
+
+    def read(self, clip: Clip, start: int, frames: int) -> np.ndarray:
+        """Return [samples, channels]. A file with another number of channels is averaged, and fills them all."""
+        if clip.info.channels == self.channels > 1:
+            return read_segment(clip.path, self.rate, start, frames, mixed=False)
+        return read_segment(clip.path, self.rate, start, frames)[:, None].repeat(self.channels, 1)
+
+
+class RandomSegments(Dataset[Tensor]):
+    """Training audio [channels, samples]. With `size`, an epoch covers the recordings evenly by time; else by file."""
+
+    def __init__(
+        self,
+        clips: list[Clip],
+        reader: Reader,
+        samples: int,
+        size: int | None,
+        mix_probability: float,
+        gain_db: list[float] | None,
+    ) -> None:
+        self._clips, self._reader, self._samples = clips, reader, samples
+        self._size, self._mix_probability, self._gain_db = size, mix_probability, gain_db
         self._ends = np.cumsum([clip.seconds for clip in clips])
 
     def __len__(self) -> int:
@@ -79,22 +100,25 @@ class RandomSegments(Dataset[Tensor]):
         audio = self._segment(draw.item, random)
         if random.random() < self._mix_probability:
             audio = audio + self._segment(int(random.integers(len(self))), random)
-        return torch.from_numpy(audio)[None]
+        if self._gain_db is not None:
+            gain, peak = 10 ** (random.uniform(self._gain_db[0], self._gain_db[1]) / 20), float(np.abs(audio).max())
+            audio = audio * np.float32(min(gain, max(1 / peak, 1)) if peak else 1)
+        return torch.from_numpy(audio.T.copy())
 
     def _segment(self, item: int, random: np.random.Generator) -> np.ndarray:
         if self._size is not None:
             item = int(np.searchsorted(self._ends[:-1], (item + random.random()) / self._size * self._ends[-1]))
         clip = self._clips[item]
-        frames = min(-(-self._samples * clip.info.rate // self._rate), clip.stop - clip.start)
+        frames = min(-(-self._samples * clip.info.rate // self._reader.rate), clip.stop - clip.start)
         start = int(random.integers(clip.start, clip.stop - frames + 1))
-        return fitted(read_segment(clip.path, self._rate, start, frames), self._samples)
+        return fitted(self._reader.read(clip, start, frames), self._samples)
 
 
 class WholeClips(Dataset[dict[str, Any]]):
     """Each clip as it is, with its name and its place."""
 
-    def __init__(self, clips: list[Clip], rate: int) -> None:
-        self._clips, self._rate = clips, rate
+    def __init__(self, clips: list[Clip], reader: Reader) -> None:
+        self._clips, self._reader = clips, reader
 
     def __len__(self) -> int:
         return len(self._clips)
@@ -102,5 +126,5 @@ class WholeClips(Dataset[dict[str, Any]]):
     def __getitem__(self, index: Draw | int) -> dict[str, Any]:
         draw = Draw.of(index)
         clip = self._clips[draw.item]
-        audio = read_segment(clip.path, self._rate, clip.start, clip.stop - clip.start)
-        return {"audio": torch.from_numpy(audio)[None], "name": clip.name, "index": draw.item}
+        audio = self._reader.read(clip, clip.start, clip.stop - clip.start)
+        return {"audio": torch.from_numpy(audio.T.copy()), "name": clip.name, "index": draw.item}

@@ -135,5 +135,6 @@ def _carry_best(checkpoint: Path, folder: Path, best_metrics: dict[str, float]) 
         if target.exists() or not path.is_file():
             continue
         content = read_checkpoint(path)
-        if content["global_step"] == best_metrics["step"] and own_entry(content)["best"]["scores"] == best_metrics:
+        best = own_entry(content)["best"]
+        if content["global_step"] == best_metrics["step"] and best and best["scores"] == best_metrics:
             write_tensors(target, content)

@@ -88,8 +88,9 @@ def _import_data_class(path: Path, trusts_code: bool, cleanup: contextlib.ExitSt
 
 def import_(verb: str, options: list[str]) -> None:
     parser = argparse.ArgumentParser("lightning import", description="Convert another program's weights or checkpoint.")
-    parser.add_argument("file", help="a file of jetson-inference, AcademiCodec or GPT-SoVITS, or an EnCodec model")
+    parser.add_argument("file", help="a file of jetson-inference, AcademiCodec or GPT-SoVITS; Mimi, DAC or EnCodec")
     parser.add_argument("--sample_rate", type=int, help="the rate that an AcademiCodec file was trained at")
+    parser.add_argument("--causal", choices=("true", "false"), help="whether a file with AcademiCodec's keys is causal")
     parser.add_argument("--output", type=as_path, required=True, help="the checkpoint to write")
     parser.add_argument("--labels", type=as_path, help="a labels.txt, for a file that stores no class names")
     parser.add_argument("--base", type=as_path, help="for a GPT-SoVITS LoRA file, s2Gv3.pth or s2Gv4.pth")
@@ -106,7 +107,8 @@ def import_(verb: str, options: list[str]) -> None:
     from lit_tasks.weights import weights_file, write_tensors
 
     file = weights_file(args.file, ("config.json",))
-    content, converted = read_any(file, saved.importers(), **_given(args, "labels", "sample_rate", "base"))
+    args.causal = args.causal and args.causal == "true"
+    content, converted = read_any(file, saved.importers(), **_given(args, "labels", "sample_rate", "causal", "base"))
     if not converted:
         kind = "lit-tasks" if ENTRY in content else "Lightning"
         raise UserError(f"{file} is a {kind} checkpoint already. Give it to any verb as --ckpt_path.")
@@ -118,15 +120,21 @@ def code(verb: str, options: list[str]) -> None:
     encodes = verb == "encode"
     purpose = "Compress audio with a codec." if encodes else "Turn a codec's bitstreams or arrays into WAV files."
     parser = _checkpoint_parser(verb, purpose)
-    parser.add_argument("--input", type=as_path, required=True, help="a file, or a folder tree")
+    parser.add_argument("--input", type=as_path, required=True, help="a file, a folder tree" + ", or a list" * encodes)
     parser.add_argument("--output", type=as_path, required=True, help="a file, or a folder that mirrors the input")
     parser.add_argument("--bandwidth", type=float, help="in kbit/s; by default all codebooks")
     if encodes:
         parser.add_argument("--format", choices=("ltc", "npy"), help="a bitstream (the default), or an array of codes")
+        parser.add_argument("--channels", choices=("mix", "keep"), help="average them (the default), or code each one")
+        parser.add_argument("--level", type=float, help="code at this RMS in dB, such as -25; decoding undoes it")
     else:
         parser.add_argument("--sample_rate", type=int, help="by default the source's own")
-    parser.add_argument("--device", help="such as cpu or cuda:1; by default CUDA if there is any")
+    several = ", or several as cuda:0,cuda:1" * encodes
+    parser.add_argument("--device", help=f"such as cpu or cuda:1{several}; by default CUDA if there is any")
     args = parser.parse_args(options)
+    extras = _given(args, "channels", "level") if encodes else {}
+    if encodes and "," in (args.device or ""):
+        extras["devices"] = args.device.split(",")
 
     from lit_tasks.cli import saved
     from lit_tasks.device import trying_device
@@ -136,9 +144,11 @@ def code(verb: str, options: list[str]) -> None:
         if not hasattr(module, f"{verb}_files"):
             kind = "LightningModule" if module is None else type(module).__name__
             raise UserError(f"{args.ckpt_path} holds a {kind}, not a Codec or another module with `{verb}_files`.")
-        with trying_device(args.device) as device:
-            convert = getattr(module.to(device), f"{verb}_files")
-        print(*convert(args.input, args.output, args.bandwidth, args.format if encodes else args.sample_rate), sep="\n")
+        if "devices" not in extras:
+            with trying_device(args.device) as device:
+                module.to(device)
+        convert, last = getattr(module, f"{verb}_files"), args.format if encodes else args.sample_rate
+        print(*convert(args.input, args.output, args.bandwidth, last, **extras), sep="\n")
 
 
 def speak(verb: str, options: list[str]) -> None:

@@ -4,11 +4,17 @@ from dataclasses import dataclass
 
 from lit_tasks.errors import UserError, check_choice, check_range
 
+# The options that depend on where a run starts, as they are for one that starts from nothing.
+DEFAULTS = {"mode": "all", "lr": 3e-4, "commit_weight": 0.03}
+# 3e-4 takes Mimi's PESQ from 2.5 to 2.0 in twenty steps.
+TUNING_LR = 2e-5
+
 
 @dataclass(frozen=True)
 class Options:
     """The arguments of the same names in `Codec`."""
 
+    mode: str
     init: str
     losses: str
     log_mel: bool
@@ -30,6 +36,8 @@ class Options:
     pesq: bool
 
     def __post_init__(self) -> None:
+        if self.mode is not None:
+            check_choice("model.mode", self.mode, ("all", "decoder"))
         check_choice("model.init", self.init, ("gain", "pytorch"))
         check_choice("model.losses", self.losses, ("soundstream", "encodec"))
         for name in ("reconstruction", "waveform", "adversarial", "feature", "commit"):

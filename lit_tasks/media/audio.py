@@ -1,8 +1,9 @@
-"""Decode any ordinary recording to mono float32, whole, in blocks or in part."""
+"""Decode any ordinary recording to float32, whole, in blocks or in part."""
 
 import contextlib
 import functools
 import hashlib
+import math
 import os
 import re
 import sys
@@ -52,6 +53,7 @@ class AudioInfo(NamedTuple):
     peak: float
     digest: str
     cut_short: bool
+    channels: int
 
 
 def is_audio_name(name: str) -> bool:
@@ -67,6 +69,7 @@ class Recording:
 
     Attributes:
         rate: The file's own sample rate.
+        channels: How many the file has.
         frames_read: How many samples `blocks` has given so far.
         cut_short: Whether the header promises more samples than the file holds.
         marks: The rows of a seek table, as far as FFmpeg has read from the start.
@@ -82,6 +85,7 @@ class Recording:
     def __enter__(self) -> "Recording":
         with self._open:
             self.rate = self._find_decoder()
+            self.channels = (self._container.streams.audio[0] if self._file is None else self._file).channels
             if not MIN_RATE <= self.rate <= MAX_RATE:
                 raise self._fault(f"has a sample rate of {self.rate} Hz, outside {MIN_RATE} to {MAX_RATE}")
             self._open = self._open.pop_all()
@@ -257,36 +261,38 @@ def _inspect(path: Path) -> tuple[AudioInfo, np.ndarray]:
     if len(table) and frames > _SECONDS_WITHOUT_A_TABLE * rate:
         seek_tables.save(path, table)
     digest.update(str(rate).encode())
-    return AudioInfo(rate, frames, peak, digest.hexdigest()[:24], recording.cut_short), table
+    return AudioInfo(rate, frames, peak, digest.hexdigest()[:24], recording.cut_short, recording.channels), table
 
 
 def resampled(blocks: Iterable[np.ndarray], source_rate: int, rate: int) -> Generator[np.ndarray, None, None]:
-    """Convert a stream of blocks, to exactly `length_at` samples."""
+    """Convert a stream of blocks, [samples] or [samples, channels], to exactly `length_at` samples."""
     if source_rate == rate:
         yield from blocks
         return
-    resampler, taken, given = soxr.ResampleStream(source_rate, rate, 1), 0, 0
+    resampler, taken, given, block = None, 0, 0, np.zeros(0, np.float32)
     for block in blocks:
+        resampler = resampler or soxr.ResampleStream(source_rate, rate, math.prod(block.shape[1:]))
         converted = resampler.resample_chunk(np.ascontiguousarray(block))
         taken, given = taken + len(block), given + len(converted)
         yield converted
-    rest = resampler.resample_chunk(np.zeros(0, np.float32), last=True)
+    rest = resampler.resample_chunk(block[:0].copy(), last=True) if resampler else block
     yield fitted(rest, length_at(taken, source_rate, rate) - given)
 
 
 def fitted(samples: np.ndarray, length: int) -> np.ndarray:
     """Cut to a length, or pad with zeros."""
-    return np.pad(samples[:length], (0, max(length - len(samples), 0)))
+    return np.pad(samples[:length], [(0, max(length - len(samples), 0))] + [(0, 0)] * (samples.ndim - 1))
 
 
 def exactly(blocks: Iterable[np.ndarray], length: int) -> Blocks:
     """Cut a stream of blocks to a length, or pad it with zeros."""
+    block = np.zeros(0, np.float32)
     for block in blocks:
         yield block[:length]
         length -= min(len(block), length)
         if not length:
             return
-    yield np.zeros(length, np.float32)
+    yield fitted(block[:0], length)
 
 
 def read_audio(path: Path, rate: int) -> np.ndarray:
@@ -295,14 +301,14 @@ def read_audio(path: Path, rate: int) -> np.ndarray:
         return np.concatenate(list(resampled(recording.blocks(), recording.rate, rate)))
 
 
-def read_segment(path: Path, rate: int, start: int, frames: int) -> np.ndarray:
+def read_segment(path: Path, rate: int, start: int, frames: int, mixed: bool = True) -> np.ndarray:
     """Read `frames` samples from `start`, both counted at the file's own rate, and return them at `rate`."""
     with Recording(path) as recording:
         own = recording.rate
         margin = 0 if own == rate else _RESAMPLER_MARGIN * -(-own // rate)
         before = min(start, margin)
         total = before + frames + margin
-        samples = np.concatenate(list(exactly(recording.blocks(start - before, total), total)))
+        samples = np.concatenate(list(exactly(recording.blocks(start - before, total, mixed), total)))
     if own == rate:
         return samples
     return fitted(soxr.resample(samples, own, rate)[round(before * rate / own) :], length_at(frames, own, rate))

@@ -63,8 +63,10 @@ def mirrored(sources: Sequence[Path], input: Path, output: Path, suffix: str) ->
         return [output]
     if output.exists() and not output.is_dir():
         raise UserError(f"--output {output} is a file, and it must be a folder.")
-    top = input if input.is_dir() else Path(os.path.commonpath([source.absolute().parent for source in sources]))
-    names = [source.absolute().relative_to(top.absolute()) for source in sources]
+    # Without their "..", which a list may have, and which would lead out of the output folder.
+    plain = [Path(os.path.normpath(path.absolute())) for path in (input, *sources)]
+    top = plain[0] if input.is_dir() else os.path.commonpath([source.parent for source in plain[1:]])
+    names = [source.relative_to(top) for source in plain[1:]]
     whole = [False] * len(names)
     while True:
         stems = (name if kept else name.with_suffix("") for name, kept in zip(names, whole, strict=True))

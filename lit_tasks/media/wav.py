@@ -1,6 +1,7 @@
-"""Write mono 16-bit WAV files."""
+"""Write 16-bit WAV files, from blocks [samples] or [samples, channels]."""
 
 import io
+import math
 import struct
 from collections.abc import Iterable
 from pathlib import Path
@@ -41,15 +42,18 @@ def check_wav_targets(output: Path, targets: list[Path], inputs: Iterable[Any]) 
 
 def _write(file: BinaryIO, blocks: Iterable[np.ndarray], rate: int, name: object) -> None:
     file.write(_header(rate, 0))
-    size = 0
+    size, channels = 0, 1
     for block in blocks:
+        channels = math.prod(block.shape[1:])
         size += file.write(to_pcm(block).astype("<i2").tobytes())
         if size > _MOST_BYTES:
             raise UserError(f"{name} would pass 4 GB, which a WAV file cannot hold. Choose a lower --sample_rate.")
     file.seek(0)
-    file.write(_header(rate, size))
+    file.write(_header(rate, size, channels))
 
 
-def _header(rate: int, size: int) -> bytes:
-    chunks = b"WAVEfmt " + struct.pack("<IHHIIHH", 16, 1, 1, rate, 2 * rate, 2, 16) + _SIGNATURE
+def _header(rate: int, size: int, channels: int = 1) -> bytes:
+    chunks = (
+        b"WAVEfmt " + struct.pack("<IHHIIHH", 16, 1, channels, rate, 2 * channels * rate, 2 * channels, 16) + _SIGNATURE
+    )
     return b"RIFF" + struct.pack("<I", len(chunks) + 8 + size) + chunks + b"data" + struct.pack("<I", size)

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch.optim.swa_utils import AveragedModel
 
 
@@ -186,6 +187,17 @@ def align_logged_step(trainer: lightning.Trainer, after_batch: bool) -> None:
     """Set the step that loggers are given. Lightning counts it apart from `global_step`, and a resume can add one."""
     loop = trainer.fit_loop.epoch_loop
     loop._batches_that_stepped = trainer.global_step - (after_batch and not loop._should_accumulate())
+
+
+def validate_as_sanity_check(trainer: lightning.Trainer) -> None:
+    """Run the whole validation before the first step. As a sanity check, it is logged nowhere and stops nothing."""
+    steps, trainer.num_sanity_val_steps = trainer.num_sanity_val_steps, float("inf")
+    trainer.fit_loop.epoch_loop.val_loop.restarting = False
+    try:
+        with isolate_rng():
+            trainer._run_sanity_check()
+    finally:
+        trainer.num_sanity_val_steps = steps
 
 
 def validation_timing(trainer: lightning.Trainer) -> dict[str, Any]:

@@ -43,6 +43,46 @@ def test_any_chunks_give_the_result_of_the_whole(codec, sizes):
     torch.testing.assert_close(torch.cat([*map(decoder.push, codes), decoder.finish()], -1), whole_audio)
 
 
+@QUICK
+@given(st.lists(st.integers(1, 90), min_size=1, max_size=5))
+def test_each_clip_of_a_padded_batch_gets_its_own_codes(codec, lengths):
+    audio = torch.randn(len(lengths), 1, 90, generator=torch.Generator().manual_seed(0)) / 4
+    batch = codec.encode(audio, lengths=torch.tensor(lengths))
+    assert batch.shape == (len(lengths), 3, 8)
+    for codes, clip, length in zip(batch, audio, lengths, strict=True):
+        alone = codec.encode(clip[None, :, :length])[0]
+        assert torch.equal(codes[:, : alone.shape[1]], alone)
+
+
+def test_latents_are_what_the_quantizer_is_given(codec):
+    audio = torch.randn(2, 1, 100) / 4
+    torch.testing.assert_close(codec.latents(audio), codec.generator.encoder(audio).detach())
+
+
+@pytest.mark.parametrize(
+    ("rate", "ratios", "size", "asked", "count", "kbps"),
+    [(24000, [8, 8, 6, 5], 2048, 1.1, 8, 1.1), (44100, [8, 8, 4, 2], 1024, 7.76, 9, 7.751953125)],
+)
+def test_bit_rates_follow_the_true_frame_rate(rate, ratios, size, asked, count, kbps):
+    codec = tiny(sample_rate=rate, ratios=ratios, codebook_size=size, bandwidths=[asked], width=2)
+    assert (len(codec.generator.quantizer.codebooks), codec.bandwidths) == (count, [pytest.approx(kbps)])
+    assert codec.generator.shape.codebooks_at(float(f"{kbps:g}")) == count
+
+
+def test_a_first_release_checkpoint_keeps_its_codebooks_at_a_fractional_frame_rate():
+    # It took 12.5 frames a second for 13, and so built 7 codebooks for 0.3 kbit/s, where 8 fit.
+    codec = started(ratios=[8, 8, 10], width=2, bandwidths=[0.2625])
+    codec.on_save_checkpoint(saved := {"state_dict": codec.state_dict()})
+    entry = saved["lit_tasks"]
+    entry["blueprint"] = {name: value for name, value in codec.blueprint.items() if name != "fixed_codebooks"}
+    for options in (entry["blueprint"], entry["options"], saved["hyper_parameters"]):
+        options["bandwidths"] = [0.3]
+    torch.save(saved, "old.ckpt")
+    audio = torch.randn(1, 1, 2000) / 4
+    for opened in (lit_tasks.load("old.ckpt"), lit_tasks.Codec(init_from="old.ckpt")):
+        assert opened.bandwidths == [0.2625] and torch.equal(opened.encode(audio), codec.encode(audio))
+
+
 def test_long_audio_is_worked_through_in_pieces_with_the_same_result():
     codec, audio = started(), torch.randn(1, 1, 300_001) / 4
     with torch.no_grad():
@@ -75,6 +115,8 @@ def test_bandwidths_choose_leading_codebooks_and_report_the_cap(capsys):
         (lambda codec: codec.encode(torch.zeros(1, 2, 9)), r"\[batch, 1, samples\]"),
         (lambda codec: codec.encode(torch.full((1, 1, 9), torch.nan)), "not finite"),
         (lambda codec: codec.encode(torch.zeros(1, 1, 9), -1), "bandwidth"),
+        (lambda codec: codec.encode(torch.zeros(2, 1, 9), lengths=[9]), "2 whole numbers of samples"),
+        (lambda codec: codec.encode(torch.zeros(1, 1, 9), lengths=[10]), "from 1 to 9"),
         (lambda codec: codec.decode(torch.full((1, 1, 9), -1)), "between 0 and 7"),
         (lambda codec: codec.decode(torch.zeros(1, 4, 9).long()), "1 to 3 codebooks"),
         (lambda codec: codec.decode(torch.zeros(1, 1, 2).long(), length=17), "hold 16 samples"),
@@ -103,11 +145,11 @@ def test_packed_codes_come_back_and_waste_no_byte(tmp_path_factory, bits, codebo
     assert np.array_equal(np.concatenate([codes[:, :0], *bitstream.read_codes(path, header, sum(sizes))], 1), codes)
 
 
-def test_the_layout_of_version_1():
+def test_the_layout_of_version_2():
     writer = bitstream.Writer(file := io.BytesIO(), 10)
     writer.add(np.array([[1, 1023], [512, 2]]))
     writer.finish(bitstream.Header(2, 10, b"abcdefghijkl", 16000, 480))
-    fields = b"LTAC\x01\x02\x0aabcdefghijkl" + (16000).to_bytes(4, "little") + (480).to_bytes(8, "little")
+    fields = b"LTAC\x02\x02\x0aabcdefghijkl" + (16000).to_bytes(4, "little") + (480).to_bytes(8, "little")
     codes = int("0000000001" "1000000000" "1111111111" "0000000010", 2).to_bytes(5, "big")  # fmt: skip
     assert file.getvalue() == fields + zlib.crc32(codes + fields).to_bytes(4, "little") + codes
 
@@ -117,7 +159,8 @@ def test_a_models_fingerprint_is_fixed_by_its_weights():
     for place, tensor in enumerate(generator.state_dict().values()):
         tensor.fill_(place)
     # Stored bitstreams open only while this stays the same.
-    assert generator.fingerprint()[:12].hex() == "ad128de0ad16e7f18abde045"
+    assert generator.whole_fingerprint()[:12].hex() == "ad128de0ad16e7f18abde045"
+    assert generator.fingerprint()[:12].hex() == "bd7a01dedab048777dfe22c2"
 
 
 def test_every_awkward_file_makes_the_round_trip(run, coded):
@@ -169,7 +212,7 @@ def test_any_damage_to_a_stream_is_refused():
         with pytest.raises(UserError, match=r"bad\.ltc .*(damaged|cut off)"):
             codec.decode_files("bad.ltc", "bad.wav")
     assert not Path("bad.wav").exists()
-    codec.generator.decoder[-1].bias.data += 1e-3
+    codec.generator.encoder[-1].bias.data += 1e-3
     with pytest.raises(UserError, match=r"good\.ltc was made by another model"):
         codec.decode_files("good.ltc", "good.wav")
 

@@ -1,14 +1,21 @@
 """Weights to and from AcademiCodec and transformers."""
 
-import json
+import math
+import re
 from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import EncodecConfig, EncodecModel
+from transformers.models.encodec.modeling_encodec import EncodecResidualVectorQuantizer
 
 import lit_tasks
 from lit_tasks import UserError
+from lit_tasks.codec.formats.common import renamed, their_bandwidth
+from lit_tasks.codec.formats.names import academicodec_names
+from lit_tasks.codec.networks.architecture import Architecture
 from tests.codec.parts import stand_in, started, stored
 from tests.helpers import checkpoint, differing, relative_error
 
@@ -117,7 +124,7 @@ def test_incomplete_and_untrained_files_are_named(run):
 def agree(ours, theirs, length):
     audio = torch.randn(2, 1, length) / 2
     with torch.no_grad():
-        codes = theirs.encode(audio, bandwidth=ours.bandwidths[-1]).audio_codes
+        codes = theirs.encode(audio, bandwidth=theirs.config.target_bandwidths[-1]).audio_codes
         heard = theirs.decode(codes, [None]).audio_values
     assert torch.equal(ours.encode(audio), codes[0]) and relative_error(ours.decode(codes[0]), heard) < 1e-4
     return codes
@@ -142,12 +149,55 @@ def test_the_public_encodec_architecture_computes_as_in_transformers(run):
     unmoved = torch.isclose(tuned[0].embed, theirs.quantizer.layers[0].codebook.embed, rtol=1e-2).all(1)
     assert len(tuned) == 4 and unmoved.sum() >= 1024 - 8  # the step had 8 frames
 
-    config = json.loads(Path("public/config.json").read_text(encoding="utf-8"))
-    Path("public/config.json").write_text(json.dumps(config | {"normalize": True}), encoding="utf-8")
-    assert "normalize=True" in run("import", "public", "--output", "b.ckpt", status=1).err
+
+def test_the_encodec_packages_own_file_is_read_as_causal(run):
+    import encodec
+
+    torch.manual_seed(0)
+    theirs, audio = encodec.EncodecModel.encodec_model_24khz(pretrained=False).eval(), torch.randn(1, 1, 4800) / 2
+    with torch.no_grad():
+        latents = theirs.encoder(torch.randn(1, 1, 9600) / 2)[0].T
+        for place, layer in enumerate(theirs.quantizer.vq.layers):
+            layer._codebook.embed.copy_(torch.randn(1024, 128) * latents.std(0) + (0 if place else latents.mean(0)))
+            layer._codebook.inited.fill_(1)
+        theirs.set_target_bandwidth(6.0)
+        expected = theirs.encode(audio)[0][0]
+    torch.save(theirs.state_dict(), "encodec_24khz.th")
+    assert "read as causal" in run("import", "encodec_24khz.th", "--output", "a.ckpt").err
+    assert torch.equal(lit_tasks.load("a.ckpt").encode(audio, 6), expected) and len(expected[0, 0].unique()) > 5
+    torch.save(encodec.EncodecModel.encodec_model_48khz(pretrained=False).state_dict(), "stereo.th")
+    assert "facebook/encodec_48khz" in run("import", "stereo.th", "--output", "b.ckpt", status=1).err
 
 
-@pytest.mark.parametrize("options", [{}, {"causal": True}])
+def test_a_file_that_may_be_causal_says_so_and_can_be_read_as_such(run):
+    source, audio = started(causal=True, padding="reflect"), torch.randn(1, 1, 200) / 4
+    torch.save(renamed(source.generator.state_dict(), academicodec_names(source.generator)), "own.pth")
+    assert "--causal true" in run("import", "own.pth", "--sample_rate", 8000, "--output", "a.ckpt").err
+    assert (
+        "Warning" not in run("import", "own.pth", "--sample_rate", 8000, "--causal", "true", "--output", "b.ckpt").err
+    )
+    for codec in (lit_tasks.load("b.ckpt"), lit_tasks.Codec(init_from="own.pth", sample_rate=8000, causal=True)):
+        assert torch.equal(codec.encode(audio), source.encode(audio))
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(st.sampled_from([8000, 22050, 24000, 44100]), st.integers(2, 2000), st.integers(1, 15), st.integers(1, 64))
+def test_a_bandwidth_for_other_programs_gives_all_codebooks_at_any_frame_rate(rate, hop, bits, count):
+    shape = Architecture(rate, (hop,), (bits * rate / hop * count / 1000,), codebook_size=2**bits)
+    kbps = float(f"{their_bandwidth(shape, count, bits):.9g}")
+    config = EncodecConfig(sampling_rate=rate, upsampling_ratios=[hop], codebook_size=2**bits, target_bandwidths=[kbps])
+    assert shape.codebooks == config.num_quantizers == count
+    assert EncodecResidualVectorQuantizer.get_num_quantizers_for_bandwidth(config, kbps) == count
+    assert math.floor(kbps / (bits * config.frame_rate / 1000)) == count  # as AcademiCodec encodes
+
+
+def test_the_flags_for_academicodec_build_and_use_every_codebook(capsys):
+    started(ratios=[3, 4], bandwidths=[14]).export("academicodec", Path("out.pth"))
+    built, used = map(float, re.search(r"bandwidths (\S+) --target_bw (\S+)", capsys.readouterr().err).groups())
+    assert 1000 * built // (667 * 10) == math.floor(used / (3 * 667 / 1000)) == 7
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"ratios": [3, 4], "bandwidths": [2, 14]}])
 def test_transformers_loads_the_safetensors_export(options):
     ours = started(**options)
     ours.export("safetensors", Path("out"))

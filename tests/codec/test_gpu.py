@@ -8,6 +8,7 @@ from callbacks import RunCheckpoints, RunReport
 from datamodules import AudioFolderDataModule
 from lit_tasks.codec.networks.quantizer import ResidualQuantizer
 from tests.codec.parts import SMALL_DATA, started, tiny
+from tests.codec.published import SETTINGS, noise, tiny_model
 from tests.helpers import AUDIO, SyncIsAnError, differing, fitted, metrics, trainer
 
 pytestmark = pytest.mark.gpu
@@ -35,6 +36,18 @@ def test_a_training_step_never_waits_for_the_device(options, precision):
         tiny(**options), data(epoch_size=20), **CUDA, precision=precision, callbacks=[SyncIsAnError(5, 6, 7)]
     )
     assert "train/discriminator_loss" in codec.history[0]
+
+
+@pytest.mark.parametrize("kind", SETTINGS)
+def test_a_published_codec_trains_without_waiting_and_codes_as_on_the_cpu(kind):
+    tiny_model(kind).save_pretrained("source")
+    sizes = {"discriminator_width": 2, "stft_sizes": [64], "periods": [], "scales": 0, "discriminator_start": 1}
+    codec = lit_tasks.Codec(init_from="source", mode="all", **sizes)
+    fitted(codec, data(epoch_size=6, val_segments=1), **CUDA, precision="bf16-mixed", callbacks=[SyncIsAnError(2)])
+    audio = noise(tiny_model(kind), 1600)
+    codes, heard = codec.cpu().encode(audio, lengths=[900, 1600]), codec(audio)
+    assert (codec.cuda().encode(audio.cuda(), lengths=[900, 1600]).cpu() == codes).float().mean() > 0.9
+    assert codec(audio.cuda()).cpu().shape == heard.shape
 
 
 def test_a_cuda_checkpoint_resumes_on_either_device():

@@ -17,6 +17,7 @@ from lit_tasks.codec.metrics import ClipMetrics
 from lit_tasks.media.audio import read_audio
 from tests import ranks
 from tests.codec.parts import FIT, SMALL_DATA, started, tiny
+from tests.codec.published import MIMI, randomised
 from tests.helpers import AUDIO, checkpoint, differing, metrics, trainer
 
 NOISE = torch.randn(8, 1, 200, generator=torch.Generator().manual_seed(0)) / 4
@@ -74,7 +75,11 @@ def test_the_demo_learns_and_leaves_a_whole_run_folder(run):
 
 @pytest.mark.parametrize("name", [name for name in recipes.names() if "Codec\n" in recipes.text(name)])
 def test_every_recipe_takes_a_step(run, name):
-    small = ["--model.width", 2, "--model.latent_size", 4, "--model.discriminator_width", 1, "--data.batch_size", 2]
+    small = ["--model.width", 2, "--model.latent_size", 4]
+    if name == "codec-mimi":
+        randomised("Mimi", MIMI | {"num_quantizers": 8}).save_pretrained("mimi")
+        small = ["--model.init_from", "mimi"]
+    small += ["--model.discriminator_width", 1, "--data.batch_size", 2]
     small += ["--model.discriminator_start", 1, "--data.val_seconds", 0.1, "--data.segment_seconds", 0.3]
     run("fit", "--config", name, "--data.demo", True, *small, "--trainer.fast_dev_run", True)
 
@@ -219,9 +224,19 @@ def test_scores_are_left_out_where_they_are_undefined():
     perfect = score(speech, speech)
     assert (perfect["mel_distance"], perfect["stoi"]) == (0, pytest.approx(1))
     assert score(speech, speech * 10)["mel_distance"] == pytest.approx(1, abs=1e-3)
-    assert score(speech[:80], speech[:80]).keys() == {"mel_distance", "si_snr"}
-    assert score(speech * 0, speech).keys() == {"mel_distance"}
+    assert score(speech[:80], speech[:80]).keys() == {"mel_distance", "mel_distance_in_band", "si_snr"}
+    assert score(speech * 0, speech).keys() == {"mel_distance", "mel_distance_in_band"}
     assert "stoi" not in score(*[torch.cat([speech[8000:9000], speech * 0])] * 2)
+
+
+@pytest.mark.parametrize("name", ["plain_16k.wav", "phone_8k.wav"])
+def test_bands_that_the_source_lacks_do_not_count_towards_the_best_checkpoint(name):
+    speech, score = torch.from_numpy(read_audio(AUDIO / name, 24000))[5000:], ClipMetrics(24000, pesq=False)
+    hiss = 1e-4 * torch.randn(len(speech), generator=torch.Generator().manual_seed(0))
+    hissing, halved = score(speech, speech + hiss), score(speech, speech / 2)
+    assert hissing["mel_distance_in_band"] < halved["mel_distance_in_band"] / 4 < hissing["mel_distance"]
+    full = score(hiss * 1000, hiss * 500 + speech)
+    assert full["mel_distance_in_band"] == full["mel_distance"] and tiny().monitor == "val/mel_distance_in_band"
 
 
 @pytest.mark.slow

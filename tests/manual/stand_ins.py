@@ -11,6 +11,7 @@ import transformers
 import cli
 import lit_tasks
 from datamodules.voice.demo import write_clips, write_encoder
+from tests.codec.published import MIMI, randomised
 from tests.helpers import CLASSIFY, colour_folders, photo, write
 from tests.voice.recordings import write_whisper
 
@@ -27,6 +28,7 @@ def make_all():
     _photos()
     _speech()
     _academicodec()
+    randomised("Mimi", MIMI | {"num_quantizers": 8}).save_pretrained("kyutai/mimi")
     write("mine.yaml", "data:\n  root: PHOTOS\n")
     modules = {name: {"time": 1.0} for name in ("embedding", "0", "final_layernorm", "output_layer", "loss")}
     times = {"forward_step_time": 5, "backward_step_time": 10}

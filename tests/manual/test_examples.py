@@ -21,6 +21,7 @@ SMALLER = {
     "classify-jetson": ["--model.pretrained=false", "--model.backbone_weights=null", "--model.image_size=32"],
     "codec-small": ["--data.batch_size=36"],  # enough to start the codebooks in two steps
     "codec": [*stand_ins.NARROW_CODEC, *stand_ins.FEW_CLIPS],
+    "codec-mimi": stand_ins.FEW_CLIPS,
     "encodec-24k-240d": [*stand_ins.NARROW_CODEC, *stand_ins.FEW_CLIPS, "--model.bandwidths=null"],
     "voice-v4": ["--model.size=tiny", "--model.val_draws=1", "--model.sample_steps=2"],
     "schedule profile": ["--threads=1", "--rounds=1"],

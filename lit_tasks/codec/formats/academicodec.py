@@ -10,7 +10,7 @@ from torch import nn
 from lit_tasks import recipes
 from lit_tasks.checkpoint import Imported, own_entry, read_checkpoint
 from lit_tasks.codec.formats import names
-from lit_tasks.codec.formats.seanet_files import (
+from lit_tasks.codec.formats.common import (
     Weights,
     bandwidths_of,
     checked,
@@ -20,14 +20,15 @@ from lit_tasks.codec.formats.seanet_files import (
     renamed,
     require,
     sizes_of,
+    their_bandwidth,
 )
-from lit_tasks.codec.networks.architecture import Architecture
+from lit_tasks.codec.networks.architecture import Architecture, doublings
 from lit_tasks.codec.networks.discriminators import DiscriminatorConfig, make_discriminators
 from lit_tasks.codec.networks.seanet import SEANet
-from lit_tasks.codec.options import Options
+from lit_tasks.codec.options import TUNING_LR, Options
 from lit_tasks.console import say
 from lit_tasks.errors import UserError
-from lit_tasks.files import check_outputs
+from lit_tasks.files import check_outputs, is_export, sample_of
 from lit_tasks.training import private
 from lit_tasks.weights import bare_weights, write_export
 
@@ -35,6 +36,8 @@ _RECIPES = ("soundstream-24k-240d", "encodec-24k-240d", "encodec-16k-320d", "enc
 # The SoundStream script ignored its flags and always trained at these; the Encodec script never built so many.
 _SOUNDSTREAM_CODEBOOKS = {15: 7, 20: 10}
 _LATEST = "latest.pth"
+# The encodec package has the same keys as AcademiCodec, and only these tell its causal model apart.
+_ENCODEC_24KHZ = {"ratios": [8, 5, 4, 2], "width": 32, "latent_size": 128, "codebook_size": 1024, "lstm_layers": 2}
 
 
 class Networks(NamedTuple):
@@ -43,15 +46,33 @@ class Networks(NamedTuple):
     discriminator_config: DiscriminatorConfig
 
 
-def read(content: dict[str, Any], path: Path, sample_rate: int | None = None) -> Imported | None:
+def read(
+    content: dict[str, Any], path: Path, sample_rate: int | None = None, causal: bool | None = None
+) -> Imported | None:
     """From a latest.pth, the codec resumes with its step, discriminators and optimizers."""
     resumable = isinstance(content.get("soundstream"), dict)
     theirs = bare_weights(content["soundstream"] if resumable else content)
     weights = {names.own_name(key): value for key, value in theirs.items()}
     if not is_seanet(weights) or not any(".model." in key for key in theirs):
         return None
-    options = _recipe_options(*sizes_of(weights, path), path, sample_rate)
-    found, generator = imported(options | (_optimizer_options(content) if resumable else {}), weights, path)
+    if "encoder.0.weight_v" not in weights or not any(".shortcut." in key for key in weights):
+        raise UserError(
+            f"{path} is an EnCodec with group norm or identity shortcuts, and does not store its settings. Import "
+            "transformers' folder of it, such as facebook/encodec_48khz or facebook/encodec_32khz."
+        )
+    sizes, codebooks = sizes_of(weights, path)
+    ours = resumable or is_export(sample_of(path))
+    if causal is None and sizes == _ENCODEC_24KHZ and not ours:
+        causal, sample_rate = True, sample_rate or 24000
+        say(f"{path} has the sizes of the encodec package's 24 kHz model, so it is read as causal.")
+    elif causal is None and (sizes["width"], sizes["latent_size"]) != (32, 512) and not ours:
+        say(
+            f"Warning: {path} does not have AcademiCodec's sizes, and does not store whether it is causal. It is read "
+            "as not causal. If the encodec package trained it, give --causal true, or --model.causal true."
+        )
+    options = _recipe_options(sizes, codebooks, path, sample_rate) | {"causal": bool(causal), "padding": "reflect"}
+    rates = _optimizer_options(content) if resumable else {"lr": TUNING_LR}
+    found, generator = imported(options | rates, weights, path)
     if not resumable:
         describe(path, generator.shape)
         return found
@@ -73,10 +94,6 @@ def _family_weights(content: dict[str, Any], family: str, path: Path) -> Weights
     return {names.own_name(k): v for k, v in bare_weights(content[family]).items() if not k.endswith(".window")}
 
 
-def _doublings(codebooks: int) -> set[int]:
-    return {codebooks, *(1 << power for power in range(codebooks.bit_length()))}
-
-
 def _recipe_options(sizes: dict[str, Any], codebooks: int, path: Path, rate: int | None) -> dict[str, Any]:
     if rate is None:
         raise UserError(
@@ -90,7 +107,7 @@ def _recipe_options(sizes: dict[str, Any], codebooks: int, path: Path, rate: int
         if same and options["losses"] == "encodec" and sizes["codebook_size"] == given.codebook_size:
             return options | sizes
     from_soundstream = codebooks in _SOUNDSTREAM_CODEBOOKS
-    levels = {_SOUNDSTREAM_CODEBOOKS[codebooks], codebooks} if from_soundstream else _doublings(codebooks)
+    levels = {_SOUNDSTREAM_CODEBOOKS[codebooks], codebooks} if from_soundstream else doublings(codebooks)
     options = published["soundstream-24k-240d" if from_soundstream else "encodec-24k-240d"]
     return options | sizes | {"sample_rate": rate, "bandwidths": bandwidths_of(sizes, rate, levels)}
 
@@ -128,10 +145,10 @@ def write(networks: Networks, options: Options, output: Path, checkpoint: Path |
 
 
 def _say_how_to_load(shape: Architecture) -> None:
-    # AcademiCodec counts ten bits a code, whatever the codebooks' size.
-    top = shape.kbps(shape.codebooks) * 10 / shape.bits
-    ratios = " ".join(map(str, shape.ratios))
-    say(f"AcademiCodec loads it with: --sr {shape.sample_rate} --ratios {ratios} --target_bandwidths {top:g}")
+    # AcademiCodec builds its codebooks at ten bits a code, whatever their size, and encodes at the true number.
+    built, used = (their_bandwidth(shape, shape.codebooks, bits) for bits in (10, shape.bits))
+    sizes = f"--sr {shape.sample_rate} --ratios {' '.join(map(str, shape.ratios))}"
+    say(f"AcademiCodec loads it with: {sizes} --target_bandwidths {built:.9g} --target_bw {used:.9g}")
     if (shape.width, shape.latent_size, shape.codebook_size) != (32, 512, 1024):
         sizes = f"n_filters={shape.width}, D={shape.latent_size}, bins={shape.codebook_size}"
         say(f"Warning: its scripts fix the full size. Give its SoundStream class {sizes}.")

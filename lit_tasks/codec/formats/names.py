@@ -5,7 +5,7 @@ import re
 from lit_tasks.codec.networks.layers import Conv, Up
 from lit_tasks.codec.networks.seanet import SEANet
 
-_TRANSFORMERS_LEAVES = {
+TRANSFORMERS_LEAVES = {
     "weight_g": "parametrizations.weight.original0",
     "weight_v": "parametrizations.weight.original1",
 }
@@ -13,7 +13,7 @@ _TRANSFORMERS_LEAVES = {
 
 def own_name(theirs: str) -> str:
     """Rename a generator's or a discriminator family's tensor from either program."""
-    for leaf, parametrized in _TRANSFORMERS_LEAVES.items():
+    for leaf, parametrized in TRANSFORMERS_LEAVES.items():
         theirs = theirs.replace(parametrized, leaf)
     theirs = re.sub(r"^(encoder|decoder)\.(model|layers)\.", r"\1.", theirs.removeprefix("discriminators."))
     return re.sub(r"\.(conv|convtr|vq|_?codebook)(?=\.)", "", theirs)
@@ -42,7 +42,7 @@ def transformers_names(generator: SEANet) -> dict[str, str]:
         owner, _, leaf = (
             name.replace(".model.", ".layers.").replace(".vq.", ".").replace("._code", ".code").rpartition(".")
         )
-        return f"{owner}.{_TRANSFORMERS_LEAVES.get(leaf, leaf)}"
+        return f"{owner}.{TRANSFORMERS_LEAVES.get(leaf, leaf)}"
 
     return {key: renamed(name) for key, name in academicodec_names(generator).items()}
 

@@ -14,6 +14,18 @@ def reflect(signal: Tensor, left: int, right: int) -> Tensor:
     return torch.cat([signal[..., 1 : left + 1].flip(-1), signal, signal[..., -right - 1 : -1].flip(-1)], -1)
 
 
+def padded(signal: Tensor, left: int, right: int, mode: str) -> Tensor:
+    """`F.pad`, for signals of any length."""
+    if not (left or right):
+        return signal
+    if mode != "reflect":
+        return F.pad(signal, (left, right), mode)
+    # A signal too short to mirror is lengthened with zeros, and shortened again afterwards.
+    lacking = max(max(left, right) - signal.shape[-1] + 1, 0)
+    mirrored = reflect(F.pad(signal, (0, lacking)) if lacking else signal, left, right)
+    return mirrored[..., :-lacking] if lacking else mirrored
+
+
 class Normed(nn.Module):
     """A layer whose weight is a direction `weight_v`, with one gain `weight_g` for each index of its first axis."""
 
@@ -35,23 +47,13 @@ class Conv(Normed):
 
     def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, causal: bool, padding: str) -> None:
         super().__init__(nn.Conv1d(inputs, outputs, kernel))
-        self.kernel, self.stride, self.reflects = kernel, stride, padding == "reflect"
+        self.kernel, self.stride, self.padding = kernel, stride, "constant" if padding == "zeros" else padding
         self.right = 0 if causal else (kernel - stride) // 2
         self.left = kernel - stride - self.right
 
-    def pad(self, signal: Tensor, left: int, right: int) -> Tensor:
-        if not (left or right):
-            return signal
-        if not self.reflects:
-            return F.pad(signal, (left, right))
-        # A signal too short to mirror is lengthened with zeros, and shortened again afterwards.
-        lacking = max(max(left, right) - signal.shape[-1] + 1, 0)
-        padded = reflect(F.pad(signal, (0, lacking)) if lacking else signal, left, right)
-        return padded[..., :-lacking] if lacking else padded
-
     def forward(self, signal: Tensor) -> Tensor:
-        padded = self.pad(signal, self.left, self.right + -signal.shape[-1] % self.stride)
-        return F.conv1d(padded, self.weight, self.bias, self.stride)
+        signal = padded(signal, self.left, self.right + -signal.shape[-1] % self.stride, self.padding)
+        return F.conv1d(signal, self.weight, self.bias, self.stride)
 
 
 class Up(Normed):

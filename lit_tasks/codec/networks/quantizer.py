@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from lit_tasks.codec.networks.architecture import Architecture
 from lit_tasks.distributed import rank_of_ranks, sum_over_ranks
-from lit_tasks.errors import UserError
 
 _DECAY = 0.99
 _SMOOTHING = 1e-5
@@ -102,7 +101,6 @@ class ResidualQuantizer(nn.Module):
     def __init__(self, shape: Architecture) -> None:
         super().__init__()
         self.layers = nn.ModuleList(Codebook(shape) for _ in range(shape.codebooks))
-        self._shape = shape
         # What each pass since the last update gave each codebook: its vectors and their codes.
         self._seen: list[list[tuple[Tensor, Tensor]]] = []
 
@@ -113,13 +111,6 @@ class ResidualQuantizer(nn.Module):
     def started(self) -> int:
         """Count the leading codebooks that have entries. This waits for the device."""
         return int(torch.cat([codebook.inited for codebook in self.codebooks]).bool().cumprod(0).sum())
-
-    def require_started(self, codebooks: int) -> None:
-        if (started := self.started()) < codebooks:
-            usable = f" Its first {started} reach {self._shape.kbps(started):g} kbit/s." if started else ""
-            raise UserError(
-                f"Codebook {started + 1} of this codec has never been trained.{usable} Fit the codec first."
-            )
 
     def _stages(self, latents: Tensor, codebooks: int) -> Iterator[_Stage]:
         residual = _rows(latents)

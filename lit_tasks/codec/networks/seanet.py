@@ -1,18 +1,19 @@
 """The encoder, the quantizer and the decoder: all that using a codec needs."""
 
-import hashlib
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor, nn
 
+from lit_tasks.codec.networks import stages
 from lit_tasks.codec.networks.architecture import Architecture
-from lit_tasks.codec.networks.base import CodecNetwork, Reconstructions
+from lit_tasks.codec.networks.base import CodecNetwork, digest_of
 from lit_tasks.codec.networks.layers import Conv, Elu, Normed, Recurrent, Residual, Up
 from lit_tasks.codec.networks.quantizer import ResidualQuantizer, perplexity
-from lit_tasks.codec.networks.streaming import Stream, decoding_stream, encoding_stream
+from lit_tasks.codec.networks.stages import Kernel, Layer
+from lit_tasks.codec.networks.streaming import outer_first, outer_last
 from lit_tasks.console import progress
 from lit_tasks.distributed import copy_from_first_rank, rank_of_ranks
 
@@ -59,27 +60,31 @@ class SEANet(CodecNetwork):
         quantized, commit = self.quantizer(self.encoder(audio), codebooks, kept)
         return self.decoder(quantized)[..., : audio.shape[-1]].float(), commit
 
-    def stream_encoder(self, codebooks: int) -> Stream:
-        return encoding_stream(self.encoder, self.quantizer, self.shape, codebooks)
+    def encoder_layers(self) -> list[Layer]:
+        return outer_first(list(map(_layer, self.encoder)), self.device)
 
-    def stream_decoder(self) -> Stream:
-        return decoding_stream(self.decoder, self.quantizer, self.shape)
+    def decoder_layers(self, length: int | None, scales: Tensor | None) -> list[Layer]:
+        return outer_last(list(map(_layer, self.decoder)), self.device)
 
-    def encode(self, audio: Tensor, codebooks: int) -> Tensor:
-        return self.stream_encoder(codebooks).push(audio, last=True)
+    def quantized(self, latents: Tensor, codebooks: int, kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return self.quantizer(latents, codebooks, kept)
 
-    def decode(self, codes: Tensor) -> Tensor:
-        return self.stream_decoder().push(codes, last=True)
+    def codes_of(self, latents: Tensor, codebooks: int) -> Tensor:
+        return self.quantizer.encode(latents, codebooks)
 
-    def reconstruct(self, audio: Tensor) -> Reconstructions:
-        latents, codebooks = self.encoder(audio), self.shape.codebooks
-        codes = self.quantizer.encode(latents, codebooks)
-        quantized = torch.cat([self.quantizer.decode(codes[:, :count]) for count in self.shape.levels])
-        fake = self.decoder(quantized)[..., : audio.shape[-1]].float()
-        return Reconstructions(codes, fake, self.quantizer(latents, codebooks)[1])
+    def latents_of(self, codes: Tensor) -> Tensor:
+        return self.quantizer.decode(codes)
 
-    def require_started(self, codebooks: int) -> None:
-        self.quantizer.require_started(codebooks)
+    def token_parts(self) -> list[nn.Module]:
+        return [self.encoder, self.quantizer]
+
+    def started(self) -> int:
+        return self.quantizer.started()
+
+    @property
+    def _codebooks_learn(self) -> bool:
+        """Running means have no `requires_grad` of their own, so they are frozen with the encoder."""
+        return self.quantizer.training and any(parameter.requires_grad for parameter in self.encoder.parameters())
 
     @torch.no_grad()
     def start(self, batches: Iterator[Tensor], random: torch.Generator, batches_a_step: int, new_run: bool) -> None:
@@ -87,6 +92,7 @@ class SEANet(CodecNetwork):
         quantizer = self.quantizer
         quantizer.forget_passes()
         unstarted = [codebook for codebook in quantizer.codebooks if not codebook.inited]
+        new_run = new_run and self._codebooks_learn
         if not (new_run or unstarted):
             return
         audio = next(batches)
@@ -101,15 +107,35 @@ class SEANet(CodecNetwork):
         copy_from_first_rank(quantizer.state_dict().values())
 
     def after_step(self, revive_below: float) -> None:
-        with torch.autocast(self.quantizer.codebooks[0].embed.device.type, enabled=False):
+        if not self._codebooks_learn:
+            self.quantizer.forget_passes()
+        with torch.autocast(self.device.type, enabled=False):
             self.quantizer.update(revive_below)
 
-    def perplexity(self) -> Tensor:
-        return perplexity(torch.stack([codebook.cluster_size for codebook in self.quantizer.codebooks])).min()
+    def step_metrics(self) -> dict[str, Tensor]:
+        if not self._codebooks_learn:
+            return {}
+        counts = torch.stack([codebook.cluster_size for codebook in self.quantizer.codebooks])
+        return {"codebook_perplexity": perplexity(counts).min()}
 
     def fingerprint(self) -> bytes:
-        shape = self.shape
-        digest = hashlib.sha256(f"{shape.sample_rate} {shape.causal:d} {shape.padding}".encode())
-        for tensor in (*self.parameters(), *(codebook.embed for codebook in self.quantizer.codebooks)):
-            digest.update(tensor.detach().float().cpu().numpy().astype("<f4", copy=False).tobytes())
-        return digest.digest()
+        return self._digest(parameter for part in self.token_parts() for parameter in part.parameters())
+
+    def whole_fingerprint(self) -> bytes:
+        return self._digest(self.parameters())
+
+    def _digest(self, parameters: Iterable[Tensor]) -> bytes:
+        shape, entries = self.shape, (codebook.embed for codebook in self.quantizer.codebooks)
+        return digest_of(f"{shape.sample_rate} {shape.causal:d} {shape.padding}", (*parameters, *entries))
+
+
+def _layer(module: nn.Module) -> Layer:
+    if isinstance(module, Conv):
+        sides = module.left, module.right
+        return stages.convolution(Kernel(module.weight, module.bias, module.stride, *sides, module.padding))
+    if isinstance(module, Up):
+        sides = module.left, module.ratio - module.left
+        return stages.transposed(Kernel(module.weight, module.bias, module.ratio, *sides))
+    if isinstance(module, Residual):
+        return stages.residual(list(map(_layer, module.block)), [_layer(module.shortcut)])
+    return stages.recurrent(module) if isinstance(module, Recurrent) else stages.pointwise(module)

@@ -1,4 +1,4 @@
-"""What the files of a SEANet share, whichever program wrote them."""
+"""What codecs' files share, whichever program wrote them."""
 
 import math
 import re
@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from lit_tasks.checkpoint import Imported
-from lit_tasks.codec.networks.architecture import Architecture, bit_rate
+from lit_tasks.codec.networks.architecture import Architecture, CodeShape, bit_rate
 from lit_tasks.codec.networks.seanet import SEANet
+from lit_tasks.codec.options import TUNING_LR
 from lit_tasks.console import say
 from lit_tasks.errors import UserError, listed
 
@@ -46,6 +47,19 @@ def bandwidths_of(sizes: dict[str, Any], rate: int, levels: set[int]) -> list[fl
     return [bits * count / 1000 for count in sorted(levels)]
 
 
+def their_codebooks(bandwidth: float, rate: int, ratios: list[int], codebook_size: int) -> int:
+    """Count as transformers and AcademiCodec do, which round the frame rate up."""
+    return max(1, math.floor(bandwidth * 1000 / (math.log2(codebook_size) * math.ceil(rate / math.prod(ratios)))))
+
+
+def their_bandwidth(shape: Architecture, codebooks: int, bits: int) -> float:
+    """Return the kbit/s that give so many codebooks there. Their divisions round down, so it may take one more bit."""
+    each = bits * math.ceil(shape.sample_rate / shape.hop)
+    exact = each * codebooks / 1000
+    reached = min(1000 * exact // each, exact * 1000 / each, exact / (each / 1000)) >= codebooks
+    return exact if reached else (each * codebooks + 1) / 1000
+
+
 def checked(module: nn.Module, weights: Weights, path: Path, prefix: str) -> Weights:
     """Return weights that fill a module exactly, under the names that they have in the task."""
     own = module.state_dict()
@@ -74,12 +88,16 @@ def imported(options: dict[str, Any], weights: Weights, path: Path) -> tuple[Imp
     shape = Architecture(**{name: options[name] for name in Architecture.__dataclass_fields__ if name in options})
     with torch.device("meta"):
         generator = SEANet(shape)
-    found = Imported("lit_tasks.Codec", options, checked(generator, weights, path, "generator."))
+    return with_new_discriminators(options, checked(generator, weights, path, "generator.")), generator
+
+
+def with_new_discriminators(options: dict[str, Any], weights: Weights) -> Imported:
+    found = Imported("lit_tasks.Codec", {"lr": TUNING_LR} | options, weights)
     found.optimizer_states, found.entry = [{"state": {}}, {"state": {}}], {"trained_on": torch.empty(0).long()}
-    return found, generator
+    return found
 
 
-def describe(path: Path, shape: Architecture, rest: str = "with new discriminators") -> None:
+def describe(path: Path, shape: CodeShape, rest: str = "with new discriminators") -> None:
     say(
         f"{path}: {shape.sample_rate} Hz, ratios {list(shape.ratios)}, {shape.codebooks} codebooks of "
         f"{shape.codebook_size}, up to {shape.kbps(shape.codebooks):g} kbit/s; {rest}."

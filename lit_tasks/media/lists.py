@@ -2,10 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from datamodules.findings import Findings
 from lit_tasks.errors import UserError
 from lit_tasks.files import read_text
 from lit_tasks.media.audio import is_audio_name
@@ -16,13 +15,14 @@ _LIST_SUFFIXES = (".txt", ".list", ".lst", ".scp", ".m3u", ".m3u8", ".csv", ".ts
 _LIST_MEGABYTES = 512
 
 Named = tuple[Path, str]
+Tell = Callable[[str], None]
 
 
 def is_list(source: Path) -> bool:
     return source.suffix.lower() in _LIST_SUFFIXES and not source.is_dir()
 
 
-def recordings_at(source: Path, option: str, findings: Findings) -> list[Named]:
+def recordings_at(source: Path, option: str, fault: Tell, note: Tell) -> list[Named]:
     """Return each recording's path, and its name for messages. `source` is a folder, a list or one recording."""
     if not source.exists():
         raise UserError(f"{option} {source} does not exist.")
@@ -31,15 +31,15 @@ def recordings_at(source: Path, option: str, findings: Findings) -> list[Named]:
         paths = files_under(source, is_audio_name, [])
         found = ((path, readable_name(path.relative_to(source).as_posix())) for path in paths)
     elif is_list(source):
-        found = _listed(source, findings)
+        found = _listed(source, fault, note)
     recordings = list(itertools.islice(found, MAX_FILES + 1))
     if len(recordings) > MAX_FILES:
         raise UserError(f"{source} has more than {MAX_FILES:,} recordings, which is the limit.")
     return recordings
 
 
-def _listed(source: Path, findings: Findings) -> Iterable[Named]:
-    text = read_text(source, "file list", _LIST_MEGABYTES, note=findings.note)
+def _listed(source: Path, fault: Tell, note: Tell) -> Iterable[Named]:
+    text = read_text(source, "file list", _LIST_MEGABYTES, note=note)
     for number, line in enumerate(text.split("\n"), 1):
         if not (line := line.strip()).strip(',;|\t "'):
             continue
@@ -51,11 +51,11 @@ def _listed(source: Path, findings: Findings) -> Iterable[Named]:
         if path is not None:
             yield path, f"{readable_name(path.name)} ({where})"
         elif names and not line.startswith("#"):
-            findings.fault(f"{where}: {min(names, key=len)} does not exist")
+            fault(f"{where}: {min(names, key=len)} does not exist")
         elif number == 1 and re.search(r"(?i)path|file|audio|wav", line) and not re.search(r"[/\\.]", line):
-            findings.note(f"{where} is taken as a header.")
+            note(f"{where} is taken as a header.")
         elif not line.startswith("#"):
-            findings.fault(f"{where}: {line[:80]!r} names no audio file")
+            fault(f"{where}: {line[:80]!r} names no audio file")
 
 
 def _existing(folder: Path, name: str) -> Path | None:
