@@ -9,7 +9,7 @@ PARALLEL := --numprocesses auto --maxprocesses 4
 # Where fake_cuda.py is, a pytest plugin that simulates one CUDA device.
 FAKE_CUDA ?= .
 
-.PHONY: install demo lint test test-slow test-real test-newest test-oldest test-gpu test-fake-cuda gpu-report constraints
+.PHONY: install pesq demo lint test test-slow test-real test-newest test-oldest test-gpu test-fake-cuda gpu-report constraints
 
 install: $(INSTALLED)
 
@@ -34,11 +34,14 @@ lint: $(INSTALLED)
 test: lint
 	$(BIN)/pytest $(PARALLEL)
 
-test-slow: $(INSTALLED)
+# Apart from the rest, since it needs a compiler.
+pesq: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt pesq
+
+test-slow: pesq
 	$(BIN)/pytest -m slow $(PARALLEL)
 
-test-real: $(INSTALLED)
+test-real: pesq
 	$(BIN)/pytest -m real
 
 test-newest: $(INSTALLED)
