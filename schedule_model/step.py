@@ -72,7 +72,8 @@ class Step:
     @property
     def bubble(self) -> float:
         """The part of the makespan that the average rank does not compute."""
-        return max(0.0, self.makespan - float(np.mean(self.busy)))
+        idle = self.makespan - float(np.mean(self.busy))
+        return idle if idle > 1e-10 * self.makespan else 0.0  # less is rounding
 
     @property
     def bubble_rate(self) -> float:

@@ -43,7 +43,7 @@ class ShapeCosts(Costs):
         self.has_ends = True
         self._works: dict[Setting, tuple[Work, dict[Kind, Work], Work]] = {}
         if caveat := self.device.caveat:
-            logging.getLogger(__name__).warning(caveat)
+            logging.getLogger(__name__).warning(f"warning: {caveat}")
 
     def options(self) -> dict[str, list[Any]]:
         shape, node = self.shape, self.device.devices_per_node

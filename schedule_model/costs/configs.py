@@ -31,20 +31,16 @@ _CHOSEN = ("num_experts_per_tok", "moe_k", "moe_topk", "moe_top_k", "top_k_exper
 _SHARED_WIDTH = ("shared_expert_intermediate_size", "shared_intermediate_size")
 _SHARED_COUNT = ("n_shared_experts", "num_shared_experts", "moe_num_shared_experts", "num_shared_expert")
 _DROPOUTS = ("resid_pdrop", "hidden_dropout_prob", "hidden_dropout", "dropout", "resid_dropout")
+GATED = ("silu", "swish", "swiglu", "geglu")
 _LAYER_TYPES = ("full_attention", "sliding_attention", "chunked_attention", "attention")
 
 
 def read(path: PathLike) -> tuple[Fields, str]:
     """Return the config of a file, a folder or a hub model, and a name for the model."""
     place = Path(path)
-    if (
-        not place.exists()
-        and place.suffix.lower() != ".json"
-        and re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", place.as_posix())
-    ):
-        return Fields(
-            Fields.read(_downloaded(place.as_posix()), "model config").values, place.as_posix()
-        ), place.as_posix()
+    name = place.as_posix()
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*(?<!\.json)", name) and not place.parent.exists():
+        return Fields(Fields.read(_downloaded(name), "model config").values, name), name
     file = place / "config.json" if place.is_dir() else place
     return Fields.read(file, "model config"), file.absolute().parent.name if file.stem == "config" else file.stem
 
@@ -71,7 +67,7 @@ def sizes(stored: Fields, changes: dict[str, Any]) -> dict[str, Any]:
         values["kv_heads"] = 1
     activation = str(stored.values.get("hidden_act") or stored.values.get("hidden_activation"))
     family = str(stored.values.get("model_type"))
-    values["gated"] = activation in ("silu", "swish", "swiglu", "geglu") or family.startswith("gemma")
+    values["gated"] = activation in GATED or family.startswith("gemma")
     values["dropout"] = any(stored.amount(key) > 0 for key in _DROPOUTS if key in stored)
     values["tied_embeddings"] = "tie_word_embeddings" in stored and stored.flag("tie_word_embeddings")
     return values | _latent(stored) | _experts(stored, layers) | _window(stored, layers)
@@ -108,7 +104,8 @@ def _experts(stored: Fields, layers: int) -> dict[str, Any]:
     if (experts := _first(stored, _EXPERTS)) <= 1:
         return {}
     if not (chosen := _first(stored, _CHOSEN)):
-        raise UserError(f"{stored.label(_CHOSEN[0])} is missing, and the model has {experts} experts.")
+        key = next(key for key in _EXPERTS if key in stored)
+        raise UserError(f"{stored.label(_CHOSEN[0])} is missing, though '{key}' is {experts}.")
     width = _first(stored, ("moe_intermediate_size",)) or stored.count("intermediate_size", MOST_TOKENS)
     if "mlp_layer_types" in stored:
         dense = [at for at, kind in enumerate(_pattern(stored, "mlp_layer_types", layers)) if kind == "dense"]
@@ -131,7 +128,10 @@ def _experts(stored: Fields, layers: int) -> dict[str, Any]:
 def _window(stored: Fields, layers: int) -> dict[str, Any]:
     chunk = _first(stored, ("attention_chunk_size",))
     window = chunk or _first(stored, ("sliding_window", "sliding_window_size"))
-    if "layer_types" in stored:
+    if "attention_layers" in stored:  # GPT-Neo's spelling
+        window = _first(stored, ("window_size",))
+        full = [at for at, kind in enumerate(_pattern(stored, "attention_layers", layers)) if kind != "local"]
+    elif "layer_types" in stored:
         kinds = [
             choice(stored.label("layer_types"), kind, _LAYER_TYPES) for kind in _pattern(stored, "layer_types", layers)
         ]

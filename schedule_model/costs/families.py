@@ -7,6 +7,7 @@ import warnings
 from typing import Any, NamedTuple
 
 from schedule_model.checks import MOST_LAYERS, Fields
+from schedule_model.costs.configs import GATED
 from schedule_model.errors import UserError, first_line, listed
 
 _GROUPED = ("intermediate_size", "num_key_value_heads")
@@ -45,7 +46,7 @@ KNOWN: dict[str, tuple[tuple[str, ...], dict[str, Any]]] = {
 _ALIASES = {"kimi_k2": "deepseek_v3"}
 # Layers that are not attention and a feed-forward. Some have too few weights for a count to show them.
 _OTHER_LAYERS = re.compile(
-    r"is_encoder_decoder|(ssm_)?state_size|mamba_d_state|linear_\w+_heads|index_topk|zero_expert_num|num_kv_shared_layers"
+    r"is_encoder_decoder|(ssm_)?state_size|mamba_d_state|linear_\w+_heads|index_topk|num_random_blocks|zero_expert_num|num_kv_shared_layers"
 )
 _TOLERANCE = 0.01
 _REMEDY = "Measure it with `lightning schedule profile`, on fewer layers if it is large."
@@ -82,13 +83,15 @@ def recognise(stored: Fields) -> Family:
     _refuse_other_layers(values, stored.source)
     if "model_type" not in text and "model_type" not in stored:
         logging.getLogger(__name__).warning(
-            f"{stored.source} has no model_type, so it is taken for attention and feed-forward layers, unchecked."
+            f"warning: {stored.source} has no model_type, so its layers are costed as the usual ones, unchecked."
         )
         return Family(text.holding(values))
     name = text.text("model_type") if "model_type" in text else ""
     name = _ALIASES.get(name, name)
     needed, unsaid = KNOWN.get(name, ((), {}))
-    if name in KNOWN and all(key in values for key in needed):
+    # Gating is a fact of the family, and is read from the activation, so an unusual one needs the check.
+    usual = ((unsaid | values).get("hidden_act") in GATED) == ("hidden_act" in unsaid)
+    if name in KNOWN and usual and all(key in values for key in needed):
         return Family(text.holding(unsaid | values))
     whole = values | {"model_type": name} if name else dict(stored.values)
     built, weights, causal = _built(whole, stored.source)

@@ -175,7 +175,8 @@ class Transformer:
         family = families.recognise(stored)
         values = configs.sizes(family.config, changes)
         if family.weights is not None:
-            as_built = configs.sizes(family.config, {"sequence_length": 1})
+            any_length = {"sequence_length": 1}
+            as_built = configs.sizes(family.config, any_length) | any_length
             # No key says whether a feed-forward is gated, so the count decides.
             counts = {
                 gated: cls._checked(as_built | {"gated": gated}, stored.source).parameters

@@ -21,18 +21,19 @@ class Uncut:
         self.ranks, self.microbatches = layout.ranks, layout.microbatches
         table = np.array(list(layers.values()))
         self.total = dict(zip(layers, table.sum(1).tolist(), strict=True))
-        self.middle = dict(zip(layers, table[:, table.shape[1] // 2].tolist(), strict=True))
+        self.last = dict(zip(layers, table[:, -1].tolist(), strict=True))
         self.body = table.shape[1] - 2 * costs.has_ends
-        # What an embedding and a head hold is in flight far less often than what a layer does.
-        self.ends = float(layers["activation_bytes"][-1]) * costs.has_ends
-        self.workspace = float(layers["workspace_bytes"].max())
+        # What a head holds is in flight far less often than what a layer does.
+        self.ends = self.last["activation_bytes"] * costs.has_ends
+        self.workspace = float(layers["workspace_bytes"][table.shape[1] // 2])
         self._work: dict[tuple[bool, float], tuple[float, float]] = {}
         self._transfer: float | None = None
 
     def least_bytes(self, schedule: str) -> float:
         """Bound the fullest rank's peak."""
         held = self.microbatches if schedule in ("gpipe", "looped-bfs") else 1
-        return float(self.total["resident_bytes"] + held * self.total["activation_bytes"]) / self.ranks
+        last = self.last["resident_bytes"] + held * self.last["activation_bytes"]
+        return float(max((self.total["resident_bytes"] + held * self.total["activation_bytes"]) / self.ranks, last))
 
     def times(self, schedule: str, local: int, limit: float, fewest: bool = False) -> tuple[float, float]:
         """Return a bound on the step, and what a closed formula expects of it, which only sets a search's order.
@@ -57,33 +58,30 @@ class Uncut:
             min(flying, microbatches * local) / (ranks * local)
             for flying in _in_flight(family, ranks, local, microbatches)
         )
-        activation, fixed = (
-            total["activation_bytes"] - self.ends,
-            total["resident_bytes"] / ranks + self.workspace + self.ends / ranks,
-        )
+        activation = total["activation_bytes"] - self.ends
+        fixed = (total["resident_bytes"] + self.ends) / ranks + self.workspace
         if layout.recompute_layers:
             needed = 1 - ((limit - fixed) / first - activation) / (total["spared_bytes"] or 1)
             share = min(1.0, (math.ceil(max(1, needed * each)) if fewest else layout.recompute_layers) / each)
             activation += (1 - share) * total["spared_bytes"]
             work, crowded = work + share * total["recompute_ms"], crowded + share * total["recompute_ms"] / ranks
-        if split and family != "dualpipe-v":
-            activation = max(activation, total["kept_bytes"])
+        # The last rank puts off the most weight steps, each of which may hold more than its forward did.
+        late = (
+            split * (ranks - 1) * (1 + (family == "zb-h2")) / (ranks * local) * max(0, total["kept_bytes"] - activation)
+        )
         chunk, transfer = max(crowded, work / ranks) * math.ceil(each) / each / local, self._transfer_ms()
         filling = (ranks - 1) * (chunk * (1 / 3 if split else 1) + 2 * transfer)
         busy = microbatches * max(crowded, work / ranks) + filling
         chain = work * (2 / 3 if split else 1) + 2 * transfer * (ranks * local - 1) + (microbatches - 1) * chunk
-        # Layers can move off the first rank at some cost, but not if the others are as full.
-        overflow = (
-            max(1, (fixed + first * activation) / limit) ** 0.5 * max(1, (fixed + mean * activation) / limit) ** 6
-        )
+        # Layers can move off the fullest rank at some cost, but not if the others are as full.
+        overflow = max(1, (fixed + first * activation + late) / limit) ** 0.5
+        overflow *= max(1, (fixed + mean * activation + late / 2) / limit) ** 6
         return least + optimizer, (max(busy, chain, least) + reduction + optimizer) * overflow
 
     def _transfer_ms(self) -> float:
         if self._transfer is None:
             ends = np.array([0, self.ranks - 1])
-            self._transfer = float(
-                self.costs.transfer_ms(np.array([self.middle["output_bytes"]]), ends, self.layout)[0]
-            )
+            self._transfer = float(self.costs.transfer_ms(self.layers["output_bytes"][:1], ends, self.layout)[0])
         return self._transfer
 
     def _loads(self, split: bool, paired: float) -> tuple[float, float]:

@@ -30,8 +30,9 @@ from schedule_model.zero_bubble import SEARCHED
 _EFFORT_A_GROUP = 3_000_000
 _EFFORT_TO_CUT = 3_000
 _EFFORT_TO_POLISH = 150_000
-# A search of more layouts than this passes over those that are expected to be so many times slower than the best.
+# A search of more layouts than this soon passes over those expected to be so many times slower than the best.
 _SMALL_SEARCH, _HOPELESS = 3_000, 1.08
+_RUNNERS_UP, _CLOSE = 3, 1.05
 # For searched orders: the actions placed for each layout, and for all the layouts of a schedule.
 _PLACED_A_LAYOUT, _PLACED_A_SCHEDULE = 60_000, 800_000
 
@@ -109,6 +110,8 @@ def plan(
     chosen = list(dict.fromkeys(chosen + search.best_of(named, grids, lambda layout: layout.grid)))
     for each in chosen:
         search.polish(each)
+    for group in by_schedule.values():
+        chosen += [each for each in search.leading(group) if each not in chosen]
     for name in SEARCHED:
         chosen += search.best_order(by_schedule[name], named)
 
@@ -216,6 +219,7 @@ class _Search:
         """Return the fastest that fits for each key, and of those the best few."""
         small = self.considered <= _SMALL_SEARCH
         self.effort = _EFFORT_A_GROUP * (10 if small else 1)
+        hasty = -math.inf if small else 0.9 * _EFFORT_A_GROUP
         best: dict[Hashable, _Candidate] = {}
         ceiling = math.inf
         for candidate in [*(each for each in candidates if each.plan), *candidates]:
@@ -224,7 +228,7 @@ class _Search:
             if not candidate.settled:
                 if self.effort < (0 if best else -2 * _EFFORT_A_GROUP):
                     break
-                if candidate.time >= rival or (not small and candidate.expected > _HOPELESS * rival):
+                if candidate.time >= rival or (self.effort < hasty and candidate.expected > _HOPELESS * rival):
                     continue
                 if not admits(candidate.layout):
                     self.effort -= _EFFORT_TO_CUT // 10
@@ -320,6 +324,14 @@ class _Search:
                     self.effort -= _EFFORT_TO_CUT // 4
                     if bounds.least_time(candidate.layout, chunks) < candidate.time:
                         improved |= self._attempt(candidate, chunks, candidate.plan.schedule)
+
+    def leading(self, candidates: list[_Candidate]) -> list[_Candidate]:
+        """Polish a schedule's close runners-up, and return its leader after that, if it has any plan."""
+        close = sorted((each for each in candidates if each.plan), key=_merit)[: _RUNNERS_UP + 1]
+        for each in close[1:]:
+            if each.time < _CLOSE * close[0].time:
+                self.polish(each)
+        return sorted(close, key=_merit)[:1]
 
     def best_order(self, candidates: list[_Candidate], named: list[_Candidate]) -> list[_Candidate]:
         """Search orders for a few layouts: first where a named split order did best, then as they are expected."""

@@ -93,8 +93,9 @@ def remarks(layout: Layout, schedule: Schedule, schedule_csv: str | None) -> lis
     lines = []
     if layout.ranks > 1 and schedule_csv is None and not name_of(layout, schedule):
         lines.append("Add --output order.csv to write that order.")
+    layers = f" of {layout.recompute_layers} layers a chunk" * (layout.recompute_layers > 0)
     elsewhere = {
-        f"{layout.recompute} activation checkpointing": layout.recompute != "none",
+        f"{layout.recompute} activation checkpointing{layers}": layout.recompute != "none",
         "float8 products": layout.precision == "fp8",
         "asynchronous tensor parallelism": layout.overlap and layout.tensor_parallel > 1,
     }

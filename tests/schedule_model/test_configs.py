@@ -62,7 +62,9 @@ def test_layers_differ():
 def test_other_families_are_checked_against_transformers():
     sizes = CORE | {"intermediate_size": 640, "num_key_value_heads": 8}
     assert shape(sizes | {"model_type": "bitnet"}).gated and not shape(sizes | {"model_type": "starcoder2"}).gated
+    assert shape(sizes | {"model_type": "llama", "hidden_act": "gelu"}).gated
     assert not shape(CORE | {"model_type": "bert"}).causal
+    assert shape({"model_type": "bloom"}, sequence_length=64).tied_embeddings  # it has no longest length
     experts = shape(sizes | {"model_type": "glm4_moe", "head_dim": 32})
     assert (experts.experts, experts.dense_layers, experts.shared_expert_size) == (128, (0,), 1408)
 
