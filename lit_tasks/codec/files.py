@@ -30,6 +30,7 @@ class Job(contextlib.AbstractContextManager["Job"]):
         self.finished: set[Path] = set()
 
     def __exit__(self, kind: object, *error: object) -> None:
+        self._bar.clear()  # a message draws the bar before its delay is over, and closing would leave it there
         self._bar.close()
         if kind is not None:
             return
