@@ -176,7 +176,7 @@ class Transformer:
         values = configs.sizes(family.config, changes)
         if family.weights is not None:
             any_length = {"sequence_length": 1}
-            as_built = configs.sizes(family.config, any_length) | any_length
+            as_built: dict[str, Any] = configs.sizes(family.config, any_length) | any_length
             # No key says whether a feed-forward is gated, so the count decides.
             counts = {
                 gated: cls._checked(as_built | {"gated": gated}, stored.source).parameters
