@@ -294,7 +294,7 @@ class Codec(Task):
 
     def configure_optimizers(self) -> Any:
         """One for the generator, with any parameters that a subclass adds, and one for the discriminators."""
-        optimizers = self._optimizers_for(self.generator, self.discriminators)
+        optimizers = self._own_optimizers()
         known = {*self.generator.parameters(), *self.discriminators.parameters()}
         if added := [parameter for parameter in self.parameters() if parameter not in known]:
             optimizers[0].add_param_group({"params": added})
@@ -303,11 +303,12 @@ class Codec(Task):
             del optimizers[1]
         return [RateSchedule(optimizer, self, self._rate).every_step() for optimizer in optimizers]
 
-    def _optimizers_for(self, *parts: nn.Module) -> list[torch.optim.Optimizer]:
+    def _own_optimizers(self) -> list[torch.optim.Optimizer]:
         options, (first, second) = self.options, self.options.betas
+        sides: list[Any] = [self.generator.parameter_groups(), self.discriminators.parameters()]
         return [
-            torch.optim.AdamW(part.parameters(), options.lr, (first, second), 1e-8, options.weight_decay, fused=True)
-            for part in parts
+            torch.optim.AdamW(side, options.lr, (first, second), 1e-8, options.weight_decay, fused=True)
+            for side in sides
         ]
 
     def _rate(self, epoch: int, batch_idx: int) -> float:
@@ -577,7 +578,7 @@ class Codec(Task):
         self._imported = bool(self.fitting and entry.get("imported"))
         if self._imported:
             # Adam's moments come from the file. The rest of the optimizers' state follows from this run's options.
-            optimizers = self._optimizers_for(self.generator, self.discriminators)
+            optimizers = self._own_optimizers()
             for saved, fresh in zip(checkpoint["optimizer_states"], optimizers, strict=True):
                 saved["param_groups"] = fresh.state_dict()["param_groups"]
 

@@ -30,12 +30,12 @@ class RateSchedule(LRScheduler):
             self.seek(trainer.current_epoch + ended, 0 if ended else trainer.fit_loop.batch_idx + 1)
 
     def seek(self, epoch: int, batch_idx: int) -> None:
-        """Set the rate of the step that this batch belongs to."""
+        """Set the rate of the step that this batch belongs to. A group may take a share of it, as its "lr_scale"."""
         trainer: Any = self._task.trainer
         size = trainer.accumulate_grad_batches
         rate = self._rate(epoch, min((batch_idx // size + 1) * size, trainer.num_training_batches) - 1)
         for group in self.optimizer.param_groups[: self._groups]:
-            group["lr"] = rate
+            group["lr"] = rate * group.get("lr_scale", 1)
 
     def get_last_lr(self) -> list[Any]:
         return [group["lr"] for group in self.optimizer.param_groups]

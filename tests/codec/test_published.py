@@ -177,6 +177,8 @@ def test_mode_all_trains_every_parameter(saved, kind):
     trainer(max_steps=2, enable_checkpointing=False, precision="bf16-mixed").fit(codec, batches, batches)
     assert len(differing(before, dict(codec.generator.named_parameters()))) == len(before)
     assert codec.history[0]["val/tokens_changed"] > 0
+    decoder, encoder = (group["lr"] for group in codec.trainer.optimizers[0].param_groups)
+    assert encoder == pytest.approx(decoder / 10)
 
 
 def test_mimi_is_tuned_on_two_ranks_and_resumes_without_its_source(run):

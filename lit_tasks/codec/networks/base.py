@@ -80,6 +80,9 @@ class CodecNetwork(nn.Module, ABC):
     def after_step(self, revive_below: float) -> None:
         """Update the codebooks from the passes since the last call, if there were any."""
 
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return [{"params": list(self.parameters())}]
+
     def step_metrics(self) -> dict[str, Tensor]:
         return {}
 

@@ -21,6 +21,8 @@ from lit_tasks.errors import UserError, first_line, listed
 from lit_tasks.products import in_other_models
 
 _MAX_CODEBOOK_SIZE = 2**15
+# At the decoder's rate, Mimi's encoder leaves its codebooks behind, and PESQ falls by 0.3 in twenty steps.
+_ENCODER_LR_SCALE = 0.1
 # How a file was made or is to be loaded. Some of these could name code to fetch from the hub.
 _NOT_SETTINGS = re.compile(r"_.*|.*dtype|.*implementation|transformers_version|auto_map|quantization_config")
 
@@ -114,6 +116,12 @@ class PublishedNetwork(CodecNetwork):
 
     def token_parts(self) -> list[nn.Module]:
         return [self.encoder, self.quantizer]
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        encoding = [parameter for part in self.token_parts() for parameter in part.parameters()]
+        known = set(encoding)
+        decoding = [parameter for parameter in self.parameters() if parameter not in known]
+        return [{"params": decoding}, {"params": encoding, "lr_scale": _ENCODER_LR_SCALE}]
 
     def fingerprint(self) -> bytes:
         parts, settings = self.token_parts(), [getattr(self.config, name) for name in self.token_settings]
