@@ -49,7 +49,7 @@ class Manifest:
                 if line.strip() and number < len(lines):
                     raise UserError(f"{self.path}, line {number} is damaged. Mend that line, or delete it.") from error
             else:
-                if row.get("version", VERSION) != VERSION:
+                if str(row.get("version", VERSION)) != str(VERSION):
                     raise UserError(f"{self.path}, line {number} has version {row['version']}. Upgrade lit-tasks.")
         return rows
 

@@ -65,7 +65,11 @@ def test_codes_and_audio_are_those_of_the_class(ours, kind, length):
 
 
 @pytest.mark.parametrize(
-    "other", [{"use_causal_conv": False, "pad_mode": "reflect"}, {"num_residual_layers": 2, "trim_right_ratio": 0.5}]
+    "other",
+    [
+        {"use_causal_conv": False, "pad_mode": "reflect"},
+        {"num_residual_layers": 2, "trim_right_ratio": 0.5, "attention_dropout": 0.5},
+    ],
 )
 def test_so_are_those_of_a_mimi_with_other_settings(other):
     (model := randomised("Mimi", MIMI | other)).save_pretrained("other")

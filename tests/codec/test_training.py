@@ -75,7 +75,7 @@ def test_the_demo_learns_and_leaves_a_whole_run_folder(run):
 
 @pytest.mark.parametrize("name", [name for name in recipes.names() if "Codec\n" in recipes.text(name)])
 def test_every_recipe_takes_a_step(run, name):
-    small = ["--model.width", 2, "--model.latent_size", 4]
+    small = ["--model.width", 2, "--model.latent_size", 4, "--model.codebook_size", 32]
     if name == "codec-mimi":
         randomised("Mimi", MIMI | {"num_quantizers": 8}).save_pretrained("mimi")
         small = ["--model.init_from", "mimi"]

@@ -13,6 +13,7 @@ import lit_tasks
 from datamodules.voice.demo import write_clips, write_encoder
 from tests.codec.published import MIMI, randomised
 from tests.helpers import CLASSIFY, colour_folders, photo, write
+from tests.reference.modern.runs import read
 from tests.voice.recordings import write_whisper
 
 NARROW_CODEC = ["--model.width=2", "--model.latent_size=8", "--model.codebook_size=32"]
@@ -33,6 +34,9 @@ def make_all():
     modules = {name: {"time": 1.0} for name in ("embedding", "0", "final_layernorm", "output_layer", "loss")}
     times = {"forward_step_time": 5, "backward_step_time": 10}
     write("PP1_TP8_DP1_CP1_UP1_MBS2_VPNone_EPNone_node0_MODULE.json", json.dumps(modules | times))
+    write("Qwen/Qwen3-30B-A3B/config.json", json.dumps(read("shapes/qwen3-30b-a3b.json")))
+    run = {"step_s": 28.9, "shape": "Qwen/Qwen3-30B-A3B", "schedule": "1f1b", "ranks": 1, "global_batch": 4}
+    write("runs.json", json.dumps({"runs": [run]}))
 
 
 def _photos():

@@ -17,7 +17,7 @@ from lit_tasks.codec.networks.architecture import MAX_CODEBOOKS, CodeShape, bit_
 from lit_tasks.codec.networks.base import CodecNetwork, digest_of
 from lit_tasks.codec.networks.layers import Elu, Recurrent
 from lit_tasks.codec.networks.stages import Kernel, Layer
-from lit_tasks.errors import UserError, first_line, listed
+from lit_tasks.errors import UserError, listed
 from lit_tasks.products import in_other_models
 
 _MAX_CODEBOOK_SIZE = 2**15
@@ -72,7 +72,9 @@ class PublishedNetwork(CodecNetwork):
         except UserError:
             raise
         except Exception as error:  # the library checks its settings in many ways
-            raise UserError(f"transformers cannot build this {self.title}: {first_line(error)[:200]}") from error
+            raise UserError(
+                f"transformers cannot build this {self.title}: {' '.join(str(error).split())[:300]}"
+            ) from error
         for module in self.modules():
             _keep_sizes_on_the_host(module)
         sizes = self._sizes() | {"sample_rate": self.config.sampling_rate, "codebook_size": self.config.codebook_size}

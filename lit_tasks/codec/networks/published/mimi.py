@@ -46,6 +46,8 @@ class Mimi(PublishedNetwork):
         found = {name.rpartition(".")[2].removesuffix("_seanet"): module for name, module in model.named_modules()}
         for name in _PARTS:
             setattr(self, name, found[name])
+        for layer in (*self.encoder_transformer.layers, *self.decoder_transformer.layers):
+            layer.self_attn.attention_dropout = 0.0  # it would make the tokens of a model in training mode random
         self.register_load_state_dict_post_hook(Mimi._forget_entries)
 
     def _forget_entries(self, *_: Any) -> None:
