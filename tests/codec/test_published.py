@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import lit_tasks
 from lit_tasks import UserError
+from lit_tasks.codec.networks import stages
 from tests import ranks
 from tests.codec.published import FULL_SIZE, MIMI, SETTINGS, coded_by, noise, randomised, tiny_model
 from tests.helpers import checkpoint, differing, metrics, relative_error, trainer, write
@@ -117,7 +118,10 @@ def test_mimi_answers_each_frame_at_once(ours):
 @given(st.lists(st.integers(1, 1700), min_size=1, max_size=4))
 def test_each_clip_of_a_padded_batch_gets_its_own_codes(ours, kind, lengths):
     audio = noise(tiny_model(kind), 1700, len(lengths))
-    for codes, clip, length in zip(ours(kind).encode(audio, lengths=lengths), audio, lengths, strict=True):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(stages, "_HUGE_WEIGHT", 1000)  # so that the deep convolutions batch, as at full size
+        batch = ours(kind).encode(audio, lengths=lengths)
+    for codes, clip, length in zip(batch, audio, lengths, strict=True):
         alone = ours(kind).encode(clip[None, :, :length])[0]
         assert torch.equal(codes[:, : alone.shape[1]], alone) and not codes[:, alone.shape[1] :].any()
 

@@ -29,7 +29,8 @@ def ready(root, **options):
 
 def clips_of(lengths):
     return [
-        Clip(Path(str(n)), str(n), AudioInfo(8000, size, 1, str(n), False), 0, size) for n, size in enumerate(lengths)
+        Clip(Path(str(n)), str(n), AudioInfo(8000, size, 1, str(n), False, 1), 0, size)
+        for n, size in enumerate(lengths)
     ]
 
 

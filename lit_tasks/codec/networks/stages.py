@@ -18,6 +18,8 @@ from lit_tasks.products import linear
 Stage = Callable[[Tensor, bool], Tensor]
 # A convolution rearranges its weight at every call. From this size on, a plain matrix product takes less time.
 _LARGE_WEIGHT = 1 << 18
+# From this size on, reading the weight once for several clips saves more than their padding costs.
+_HUGE_WEIGHT = 1 << 22
 
 
 class Layer(NamedTuple):
@@ -26,7 +28,7 @@ class Layer(NamedTuple):
     Attributes:
         open: Returns a stage for a new signal.
         ratio: By how much it lowers or raises the rate.
-        batches: Whether it keeps the length and never looks ahead, so that padding after a clip changes nothing.
+        batches: Whether clips should share a batch in it. Zeros after a clip must then change none of its output.
     """
 
     open: Callable[[], Stage]
@@ -48,7 +50,8 @@ class Kernel(NamedTuple):
 
 
 def convolution(kernel: Kernel) -> Layer:
-    return Layer(partial(_Convolution, kernel), kernel.stride)
+    batches = kernel.padding == "constant" and kernel.weight.numel() >= _HUGE_WEIGHT
+    return Layer(partial(_Convolution, kernel), kernel.stride, batches)
 
 
 def transposed(kernel: Kernel) -> Layer:
@@ -91,7 +94,7 @@ def in_pieces(layers: Sequence[Layer], length: int) -> Layer:
         *pieces, final = signal.split(length, -1)
         return torch.cat([*(stage(piece, False).mT for piece in pieces), stage(final, last).mT], 1).mT
 
-    return Layer(lambda: partial(split, chain(layers)), batches=all(layer.batches for layer in layers))
+    return Layer(lambda: partial(split, chain(layers)))
 
 
 def joined(first: Tensor, second: Tensor) -> Tensor:

@@ -74,15 +74,22 @@ def run_clips(layers: Sequence[Layer], clips: Sequence[Tensor]) -> list[Tensor]:
     signals = list(clips)
     for batches, group in itertools.groupby(layers, lambda layer: layer.batches):
         alike = list(group)
-        if not batches:
+        if batches:
+            for layer in alike:
+                signals = _in_batches(layer, signals)
+        else:
             signals = [chain(alike)(signal, True) for signal in signals]
-            continue
-        for places in _of_like_length([signal.shape[-1] for signal in signals]):
-            batch = pad_sequence([row.T for place in places for row in signals[place]], batch_first=True).mT
-            results = chain(alike)(batch, True).split([len(signals[place]) for place in places])
-            for place, result in zip(places, results, strict=True):
-                signals[place] = result[..., : signals[place].shape[-1]]
     return signals
+
+
+def _in_batches(layer: Layer, signals: list[Tensor]) -> list[Tensor]:
+    results = {}
+    for places in _of_like_length([signal.shape[-1] for signal in signals]):
+        batch = pad_sequence([row.T for place in places for row in signals[place]], batch_first=True).mT
+        parts = layer.open()(batch, True).split([len(signals[place]) for place in places])
+        for place, part in zip(places, parts, strict=True):
+            results[place] = part[..., : -(-signals[place].shape[-1] // layer.ratio)]
+    return [results[place] for place in range(len(signals))]
 
 
 def _of_like_length(lengths: list[int]) -> Iterator[list[int]]:

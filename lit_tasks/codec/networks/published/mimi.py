@@ -121,7 +121,7 @@ def _attended(transformer: Any, signal: Tensor, cache: Any = None, seen: int = 0
 
 
 def _layer(transformer: Any) -> Layer:
-    return in_pieces([Layer(partial(_Transformer, transformer), batches=True)], _STEPS_A_PIECE)
+    return in_pieces([Layer(partial(_Transformer, transformer))], _STEPS_A_PIECE)._replace(batches=True)
 
 
 class _Transformer:
