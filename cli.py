@@ -18,7 +18,7 @@ usage: lightning VERB [options]
             resume:   lightning fit --config RUN/config.yaml --ckpt_path RUN/checkpoints/last.ckpt
   validate  score a checkpoint on the validation data:  lightning validate --ckpt_path CKPT
   test      score it on the test data:                  lightning test --ckpt_path CKPT
-  predict   lightning predict --ckpt_path CKPT --input FILE_OR_FOLDER --output CSV_OR_FOLDER
+  predict   lightning predict --ckpt_path CKPT_OR_ONNX --input FILE_OR_FOLDER --output CSV_OR_FOLDER
   speak     say a text in a tuned voice:  lightning speak --ckpt_path CKPT --text TEXT --output OUT.wav
   export    lightning export --ckpt_path CKPT --format FORMAT --output PATH
   import    convert another program's checkpoint:       lightning import FILE --output CKPT
@@ -81,10 +81,31 @@ def _run_trainer(verb: str, options: list[str]) -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # DDP advises each rank against a setting that we need
 
     import callbacks
-    import datamodules  # noqa: F401
+    import datamodules
     from lit_tasks.cli.trainer import TaskCLI
 
+    datamodules._import_all()
     TaskCLI(command, callbacks).run()
+
+
+def _predict(verb: str, options: list[str]) -> None:
+    if not verbs.names_onnx(options):
+        _run_trainer(verb, options)
+        return
+    given = verbs.onnx_options(options)
+
+    from datamodules.findings import Findings
+    from datamodules.tables.table import TableFormat
+    from datamodules.vision.inputs import photos_to_predict
+    from lit_tasks.vision.formats.onnx_model import OnnxModel
+    from lit_tasks.vision.predictions import PredictionFile, after_paths
+
+    file, model, findings = PredictionFile(given.output), OnnxModel(given.ckpt_path), Findings()
+    file.check(model.targets, [given.ckpt_path, given.input])
+    format = TableFormat(given.encoding, given.sheet, given.image_column)
+    photos = photos_to_predict(given.input, given.root, format, model.preprocessing.white_level, findings)
+    columns = model.predict([photo.file for photo in photos])
+    file.write(after_paths([photo.name for photo in photos], columns), len(findings.skipped))
 
 
 def _prepare(verb: str, options: list[str]) -> None:
@@ -102,7 +123,8 @@ def _schedule(verb: str, options: list[str]) -> None:
 
 
 _VERBS: dict[str, Callable[[str, list[str]], None]] = {
-    **dict.fromkeys(("fit", "validate", "test", "predict"), _run_trainer),
+    **dict.fromkeys(("fit", "validate", "test"), _run_trainer),
+    "predict": _predict,
     "prepare": _prepare,
     "speak": verbs.speak,
     "export": verbs.export,

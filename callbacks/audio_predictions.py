@@ -6,11 +6,10 @@ from typing import Any
 import lightning
 import numpy as np
 
-from lit_tasks.checkpoint import output_path
 from lit_tasks.console import say
 from lit_tasks.distributed import gather, gather_on_first_rank
 from lit_tasks.errors import UserError
-from lit_tasks.files import PathLike
+from lit_tasks.files import PathLike, output_path
 from lit_tasks.media.files import mirrored
 from lit_tasks.media.wav import check_wav_targets, write_wav
 

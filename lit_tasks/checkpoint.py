@@ -10,7 +10,7 @@ from typing import Any
 
 from lit_tasks.distributed import alone
 from lit_tasks.errors import UserError, first_line, listed
-from lit_tasks.files import PathLike, as_path
+from lit_tasks.files import PathLike
 from lit_tasks.options import is_ours
 from lit_tasks.weights import for_module, read_tensors
 
@@ -23,13 +23,6 @@ def read_checkpoint(path: PathLike) -> dict[str, Any]:
     checkpoint = read_tensors(path)
     own_entry(checkpoint, str(path))
     return checkpoint
-
-
-def output_path(output: PathLike) -> Path:
-    path = as_path(output)
-    if path.suffix.lower() == ".ckpt":
-        raise UserError(f"--output {path} is named as a checkpoint, and could replace one. Choose another name.")
-    return path
 
 
 def own_entry(checkpoint: Mapping[str, Any], name: str = "The file") -> dict[str, Any]:

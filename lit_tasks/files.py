@@ -74,6 +74,13 @@ def as_path(address: Any) -> Path:
         raise UserError(f"{address} cannot be reached: {first_line(error)}") from error
 
 
+def output_path(output: PathLike) -> Path:
+    path = as_path(output)
+    if path.suffix.lower() == ".ckpt":
+        raise UserError(f"--output {path} is named as a checkpoint, and could replace one. Choose another name.")
+    return path
+
+
 def is_local(path: Path) -> bool:
     return isinstance(path, Path)
 

@@ -105,6 +105,20 @@ def test_quick_answers_do_not_import_torch(arguments):
     assert not {"torch", "lightning", "numpy"} & modules_after(f"import cli; cli.main({arguments})")
 
 
+def test_a_stored_onnx_export_predicts_without_torch(tmp_path):
+    files = "tests/stored/files"
+    flags = [
+        "--ckpt_path",
+        f"{files}/exports/classify.onnx",
+        "--input",
+        f"{files}/levels.csv",
+        "--output",
+        str(tmp_path),
+    ]
+    assert not {"torch", "lightning"} & modules_after(f"import cli; assert cli.main({['predict', *flags]}) == 0")
+    assert (tmp_path / "predictions.csv").read_text(encoding="utf-8").startswith("path,label,confidence,p(")
+
+
 def test_networks_losses_and_media_do_not_import_lightning():
     names = [
         "media.images",

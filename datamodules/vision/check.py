@@ -10,8 +10,7 @@ from datamodules.checking import check_files, short_hash
 from datamodules.findings import Findings
 from datamodules.vision.sample import Sample
 from lit_tasks.errors import UserError, listed
-from lit_tasks.media.images import PEAK, decode_image, read_image_bytes
-from lit_tasks.vision.thumbnails import thumbnail
+from lit_tasks.media.images import PEAK, decode_image, read_image_bytes, thumbnail
 
 # A JPEG decoded at this size is still read to its last byte, several times faster.
 _CHECKED_SIZE = 256

@@ -16,16 +16,15 @@ import torch
 from datamodules.base import DataModule
 from datamodules.checking import hash_number
 from datamodules.findings import Findings
-from datamodules.tables.table import Table, TableFormat, is_table_name, read_table
-from datamodules.vision import check, folders, look_alikes
+from datamodules.tables.table import Table, TableFormat, read_table
+from datamodules.vision import check, look_alikes
 from datamodules.vision.augmentation import Augmentation
 from datamodules.vision.dataset import ImageDataset, collate
+from datamodules.vision.inputs import photos_to_predict
 from datamodules.vision.sample import PackedSamples, Sample
 from datamodules.vision.splits import make_split
 from lit_tasks.errors import UserError, check_range, listed
 from lit_tasks.files import PathLike, csv_text, write_text
-from lit_tasks.media.files import files_under
-from lit_tasks.media.images import is_image_name
 from lit_tasks.options import from_hparams
 from lit_tasks.vision.batches import Labels
 from lit_tasks.vision.preprocessing import Preprocessing
@@ -284,28 +283,10 @@ class ImageDataModule(DataModule):
         return [sample for sample in samples if id(sample) not in leaked]
 
     def _inputs_to_predict(self) -> list[Sample]:
-        source = self.predicted
-        if source is None:
+        if self.predicted is None:
             raise UserError("Say what to predict on: --input, or in Python datamodule.predict_on(path).")
-        if not source.exists():
-            raise UserError(f"--input {source} does not exist.")
-        if source.is_dir():
-            others: list[Path] = []
-            paths = files_under(source, is_image_name, others)
-            samples = folders.limited((Sample(str(path), path.as_posix()) for path in paths), source)
-            folders.note_other_files(others, source, self.findings)
-        elif is_table_name(source.name):
-            root = self.hparams["root"]
-            table = read_table(source, root and Path(root), self._format, self.findings)
-            samples = [sample for row in table.rows if (sample := table.sample(row))]
-        else:
-            folders.refuse_archive(source)
-            samples = [Sample(str(source), source.as_posix())]
-        samples = check.readable(samples, source.absolute(), self.findings, self.input_spec.get("white_level"))
-        self.findings.settle(skip=True)
-        if not samples:
-            raise UserError(f"--input {source} has no readable image.")
-        return samples
+        root, white_level = self.hparams["root"], self.input_spec.get("white_level")
+        return photos_to_predict(self.predicted, root and Path(root), self._format, white_level, self.findings)
 
     def info(self, stage: str) -> dict[str, Any]:
         if stage != "fit":

@@ -10,11 +10,10 @@ from lightning.pytorch.callbacks import BasePredictionWriter
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from lit_tasks.checkpoint import output_path
 from lit_tasks.console import say
 from lit_tasks.distributed import gather_on_first_rank
 from lit_tasks.errors import UserError, check_choice, first_line
-from lit_tasks.files import MARK, PathLike, check_outputs, csv_text, is_export, write_bytes, write_text
+from lit_tasks.files import MARK, PathLike, check_outputs, csv_text, is_export, output_path, write_bytes, write_text
 from lit_tasks.weights import read_tensors, write_export
 
 _EXTENSIONS = {"state-dict": "pth", "safetensors": "safetensors", "onnx": "onnx"}

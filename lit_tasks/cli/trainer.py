@@ -24,7 +24,6 @@ from lit_tasks.checkpoint import (
     class_path,
     constructor_options,
     declared,
-    output_path,
     refuse_conflicts,
     restore,
 )
@@ -37,7 +36,7 @@ from lit_tasks.cli.saved import arguments_for, open_checkpoint
 from lit_tasks.cli.verbs import TRUST_HELP, describe
 from lit_tasks.console import say
 from lit_tasks.errors import UserError, check_range
-from lit_tasks.files import LOGS, check_outputs, spare_inputs, write_text
+from lit_tasks.files import LOGS, check_outputs, output_path, spare_inputs, write_text
 from lit_tasks.options import is_ours, is_plain
 from lit_tasks.strategies.fsdp import FSDP2Strategy
 from lit_tasks.task import Task

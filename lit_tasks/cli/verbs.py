@@ -3,12 +3,13 @@
 import argparse
 import contextlib
 import functools
+import itertools
 from pathlib import Path
 from typing import Any
 
 from lit_tasks import recipes
 from lit_tasks.errors import UserError
-from lit_tasks.files import as_path, check_outputs, spare_inputs
+from lit_tasks.files import as_path, check_outputs, output_path, spare_inputs
 
 TRUST_HELP = "import the classes that the checkpoint or its run names, though no `fit` of yours has used them"
 _FORMATS = "{onnx,onnx-int8,safetensors,state-dict,jetson,academicodec,gpt-sovits,merged}"
@@ -45,7 +46,6 @@ def export(verb: str, options: list[str]) -> None:
 
     import jsonargparse
 
-    from lit_tasks.checkpoint import output_path
     from lit_tasks.cli import own_module, saved
     from lit_tasks.errors import check_choice
 
@@ -185,6 +185,24 @@ def speak(verb: str, options: list[str]) -> None:
     from lit_tasks.voice.command import speak_to_file
 
     print(speak_to_file(**_given(args, *vars(args))))
+
+
+def names_onnx(options: list[str]) -> bool:
+    pairs = itertools.pairwise(word for option in options for word in option.split("=", option.startswith("--")))
+    return any(flag == "--ckpt_path" and value.lower().endswith(".onnx") for flag, value in pairs)
+
+
+def onnx_options(options: list[str]) -> argparse.Namespace:
+    description = "Predict with an image model's ONNX export, on the CPU. Other options need the checkpoint."
+    parser = argparse.ArgumentParser("lightning predict", description=description, allow_abbrev=False)
+    add = parser.add_argument
+    add("--ckpt_path", type=as_path, required=True, help="from `lightning export --format onnx`, or onnx-int8")
+    add("--input", type=as_path, required=True, help="a photo, a folder tree, or a table or list of photos")
+    add("--output", default="predictions.csv", help="a CSV or JSON file, or a folder")
+    add("--data.root", dest="root", type=as_path, help="the folder that a table's paths start from")
+    for name, meaning in (("image_column", "column of paths"), ("sheet", "sheet"), ("encoding", "encoding")):
+        add(f"--data.{name}", dest=name, help=f"the table's {meaning}")
+    return parser.parse_args(options)
 
 
 def prepare_options(options: list[str]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import torch
 from lightning.pytorch.callbacks import LearningRateFinder, StochasticWeightAveraging
 from torch import Tensor, nn
 
-from lit_tasks.checkpoint import output_path, own_entry, read_any
+from lit_tasks.checkpoint import own_entry, read_any
 from lit_tasks.codec import blueprint as blueprints
 from lit_tasks.codec import decoding, encoding, tuning
 from lit_tasks.codec.formats import academicodec, published
@@ -25,7 +25,7 @@ from lit_tasks.codec.options import DEFAULTS, TUNING_LR, Options
 from lit_tasks.console import say
 from lit_tasks.distributed import gather, rank_of_ranks
 from lit_tasks.errors import UserError, check_choice, listed
-from lit_tasks.files import PathLike
+from lit_tasks.files import PathLike, output_path
 from lit_tasks.options import from_hparams
 from lit_tasks.task import Metrics, Task
 from lit_tasks.training.allocator import KeepFreedMemory

@@ -18,6 +18,7 @@ EXTENSIONS = frozenset(
 BACKGROUND = (255, 255, 255)
 MAX_MEGAPIXELS = 256
 MAX_MEGABYTES = 1024
+THUMBNAIL_SIDE = 12
 # The key under which a 16-bit image's `info` has its highest value.
 PEAK = "peak"
 
@@ -125,3 +126,7 @@ def upright_rgb(image: Image.Image, path: Path | str = "The image", white_level:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def thumbnail(image: Image.Image) -> bytes:
+    return image.resize((THUMBNAIL_SIDE, THUMBNAIL_SIDE), Image.Resampling.BILINEAR).tobytes()

@@ -25,6 +25,7 @@ from lit_tasks.vision.metrics import (
     top_k_accuracy,
 )
 from lit_tasks.vision.module import ImageTask
+from lit_tasks.vision.predictions import label_texts
 from lit_tasks.vision.uncertainty import Ratio
 
 # Stands for the share of a class that a plain loader never gives.
@@ -237,10 +238,7 @@ class ImageClassifier(ImageTask):
         return (suspects.doubt_labels if self.multi_label else suspects.doubt_classes)(outputs, encoded)
 
     def spelt(self, answers: Tensor) -> list[str]:
-        names = self.names
-        if not self.multi_label:
-            return [names[place] for place in answers.argmax(1).tolist()]
-        return [";".join(name for name, p in zip(names, row, strict=True) if p > 0.5) for row in answers.tolist()]
+        return label_texts(self.names, self.multi_label, answers.float().numpy(force=True))
 
     def _batch_metrics(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
         if self.multi_label:

@@ -54,3 +54,21 @@ def _warn_of_images(images: Tensor, size: int) -> None:
             f"Warning: the images are {images.shape[3]} by {images.shape[2]} pixels, and `predict` and the exports "
             f"will use {size}. Resize them, or set `image_size`."
         )
+
+
+def require_pixels(images: Any, is_training: bool) -> None:
+    """Refuse what `forward` would otherwise fail on, or silently misread."""
+    if not isinstance(images, Tensor):
+        raise UserError(
+            f"Calling the task takes a tensor [batch, 3, height, width], and got {type(images).__name__}. "
+            "For photos, call task.predict."
+        )
+    can_look = images.is_floating_point() and not (torch.compiler.is_compiling() or torch.jit.is_tracing())
+    # Looking waits for a device. Images that a loader has normalised stay under the limit, and are warned of there.
+    if (
+        can_look
+        and images.numel()
+        and (images.is_cpu or not is_training)
+        and (peak := float(images.detach().max())) > 4
+    ):
+        raise UserError(f"Float images run from 0 to 1, and these reach {peak:.3g}. Divide by 255, or give uint8.")

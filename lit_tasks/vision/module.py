@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from lit_tasks.checkpoint import ENTRY, output_path, own_entry, read_any, task_from
+from lit_tasks.checkpoint import ENTRY, own_entry, read_any, task_from
 from lit_tasks.console import progress, say
 from lit_tasks.distributed import counts_samples
 from lit_tasks.errors import UserError, check_choice
-from lit_tasks.files import as_path
+from lit_tasks.files import as_path, output_path
 from lit_tasks.options import from_hparams
 from lit_tasks.task import Metrics, Task
 from lit_tasks.training.base import TaskCallback, evaluating, evaluation_batches, in_trial
@@ -602,7 +602,7 @@ class ImageTask(Task):
 
     def _from_pixels(self, images: Tensor) -> Tensor:
         self.fact("names")  # says so if there is no network yet
-        predictions.require_pixels(images, self.fitting)
+        loaders.require_pixels(images, self.fitting)
         return self.network(images)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

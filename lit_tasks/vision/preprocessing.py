@@ -1,18 +1,20 @@
-"""How a photo of any size becomes the network's square input."""
+"""How a photo of any size becomes the network's square input. An ONNX export uses this without torch."""
 
 import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import Image
 
 from lit_tasks.errors import UserError
 from lit_tasks.media.images import decode_image, read_image, upright_rgb
+
+if TYPE_CHECKING:
+    import torch
 
 RESIZE_MODES = ("stretch", "crop", "pad")
 INTERPOLATIONS = ("bicubic", "bilinear", "nearest")
@@ -36,7 +38,7 @@ class Preprocessing:
     crop_fraction: float = 1.0
     white_level: int | None = None
 
-    def __call__(self, image: Photo) -> torch.Tensor:
+    def __call__(self, image: Photo) -> "torch.Tensor":
         """Return a file, a Pillow image or an array as uint8 [3, size, size], exactly as validation sees it."""
         return to_tensor(self.pixels(image))
 
@@ -56,6 +58,8 @@ class Preprocessing:
 
     def fit(self, part: Pixels) -> Pixels:
         """Resize all of a part, for training. torch's filters are Pillow's but for rounding, and far faster."""
+        import torch
+
         width, height = self._shape(part.shape[1], part.shape[0])
         if self.interpolation == "nearest":
             return self._padded(_sampled(part, (0, 0, part.shape[1], part.shape[0]), width, height))
@@ -106,6 +110,8 @@ class Preprocessing:
 
 
 def _from_array(photo: Any) -> Image.Image:
+    import torch
+
     if not isinstance(photo, np.ndarray | torch.Tensor):
         raise UserError(f"A photo is a path, an open file, a Pillow image or an array, not {type(photo).__name__}.")
     array = photo.numpy(force=True) if isinstance(photo, torch.Tensor) else photo
@@ -129,5 +135,7 @@ def _sampled(pixels: Pixels, box: Box, width: int, height: int) -> Pixels:
     return pixels[np.minimum(rows.astype(int), len(pixels) - 1)].take(columns.astype(int), 1, mode="clip")
 
 
-def to_tensor(pixels: Pixels) -> torch.Tensor:
+def to_tensor(pixels: Pixels) -> "torch.Tensor":
+    import torch
+
     return torch.from_numpy(pixels.transpose(2, 0, 1))

@@ -1,18 +1,13 @@
 """Describe photos by tiny thumbnails, so that they can be compared before any network is built."""
 
 import torch
-from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
+from lit_tasks.media.images import THUMBNAIL_SIDE as SIDE
 from lit_tasks.vision.colour import histogram
 
-SIDE = 12
 _BLOCK = 4096
-
-
-def thumbnail(image: Image.Image) -> bytes:
-    return image.resize((SIDE, SIDE), Image.Resampling.BILINEAR).tobytes()
 
 
 def stacked(data: bytearray) -> Tensor:

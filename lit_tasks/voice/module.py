@@ -12,11 +12,11 @@ import torch
 import torchaudio
 from torch import Tensor, nn
 
-from lit_tasks.checkpoint import output_path, own_entry
+from lit_tasks.checkpoint import own_entry
 from lit_tasks.console import say
 from lit_tasks.distributed import gather, whole
 from lit_tasks.errors import UserError, check_choice, check_range
-from lit_tasks.files import PathLike, check_outputs
+from lit_tasks.files import PathLike, check_outputs, output_path
 from lit_tasks.media.audio import fitted, length_at
 from lit_tasks.media.listening import LISTEN, comparison
 from lit_tasks.task import Task

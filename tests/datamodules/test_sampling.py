@@ -8,7 +8,7 @@ from datamodules.sampling import Position, RemainingBatches, evaluation_share, r
 from datamodules.vision import look_alikes
 from datamodules.vision.sample import Sample
 from datamodules.vision.splits import make_split
-from lit_tasks.vision.thumbnails import thumbnail
+from lit_tasks.media.images import thumbnail
 
 quick = settings(derandomize=True, deadline=None)
 

@@ -13,11 +13,10 @@ from lit_tasks.errors import UserError
 from lit_tasks.files import write_bytes
 from lit_tasks.vision.formats.model import ImageModel
 from lit_tasks.vision.formats.onnx_file import FIRST_MODERN_OPSET, write_onnx
+from lit_tasks.vision.formats.onnx_model import METADATA_VERSION
 from lit_tasks.vision.linear_head import fit_probe
 from lit_tasks.vision.network import ImageNetwork
 from lit_tasks.weights import write_export
-
-METADATA_VERSION = 1
 
 
 class Deployed(nn.Module):
