@@ -238,7 +238,7 @@ class ImageClassifier(ImageTask):
         return (suspects.doubt_labels if self.multi_label else suspects.doubt_classes)(outputs, encoded)
 
     def spelt(self, answers: Tensor) -> list[str]:
-        return label_texts(self.names, self.multi_label, answers.float().numpy(force=True))
+        return label_texts(self.names, self.multi_label, answers.float().cpu().numpy())
 
     def _batch_metrics(self, outputs: Tensor, encoded: Tensor) -> dict[str, Tensor]:
         if self.multi_label:
