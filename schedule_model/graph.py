@@ -11,8 +11,8 @@ from schedule_model.errors import UserError
 from schedule_model.schedule import BACKWARD, FORWARD, INPUT, WEIGHT, Schedule
 
 _MOST_NAMED = 16
-# With this many independent actions at a time, NumPy is quicker than a loop.
-_WIDE_LEVEL = 24
+# With this many independent actions at a time, on this share of the ranks, NumPy is quicker than a loop.
+_WIDE_LEVEL, _LEAST_BUSY = 24, 0.25
 
 
 class DeadlockError(UserError):
@@ -67,9 +67,9 @@ class Graph:
         """Start each action `lag` after the start of what it waits for, and keep its rank for `occupied`."""
         if self._waves is None:
             return self._sweep(lag, occupied)
+        if len(lag) > max(_WIDE_LEVEL, _LEAST_BUSY * self.schedule.ranks) * self._waves.max():
+            return self._level_by_level(lag, occupied, self._waves)
         order, position = self.sorted_by(self._waves)
-        if len(order) > _WIDE_LEVEL * self._waves.max():
-            return self._level_by_level(lag, occupied, self._waves, order, position)
         after, rank = position[self.after[order]], self.rank[order]
         start, free = [0.0], [0.0] * self.schedule.ranks
         # Memory views box one number at a time, which is quicker than making lists of them all.
@@ -87,19 +87,19 @@ class Graph:
         previous[self.schedule.bounds[:-1]] = len(self.rank)
         return previous
 
-    def _level_by_level(
-        self, lag: Floats, occupied: Floats, levels: Integers, order: Integers, position: Integers
-    ) -> Floats:
-        previous = self.previous()[order]
-        # Each action's two conditions lie side by side: its input's, and its rank's.
-        needed = np.stack([position[self.after[order]], position[previous]], axis=1).ravel()
-        waits = np.stack([lag[order], np.append(occupied, 0.0)[previous]], axis=1).ravel()
-        start = np.zeros(len(order) + 1)
-        for first, end in pairwise([0, *np.cumsum(np.bincount(levels)).tolist()]):
-            ready = start.take(needed[2 * first : 2 * end])
-            ready += waits[2 * first : 2 * end]
-            np.maximum(ready[::2], ready[1::2], out=start[first + 1 : end + 1])
-        return start[position[:-1]]
+    def _level_by_level(self, lag: Floats, occupied: Floats, levels: Integers) -> Floats:
+        """Fill a table of levels by ranks. An empty cell waits for nothing and takes no time, like all of row 0."""
+        shape = (int(levels.max()) + 2, self.schedule.ranks)
+        cell = np.append((levels + 1) * shape[1] + self.rank, 0)
+        needed, (waits, lengths) = np.zeros(shape, np.intp), np.zeros((2, *shape))
+        own, start = cell[:-1], waits.ravel()  # a row's starts take the place of its waits
+        needed.ravel()[own], start[own], lengths.ravel()[own] = cell.take(self.after), lag, occupied
+        free = np.zeros(shape[1])
+        for sources, row, length in zip(needed, waits, lengths, strict=True):
+            row += start.take(sources)
+            np.maximum(row, free, out=row)
+            np.add(row, length, out=free)
+        return start.take(own)
 
     def levels(self) -> Integers:
         """Number the actions so that each needs only lower numbers. A rank has at most one action of a level."""
