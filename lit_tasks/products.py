@@ -1,4 +1,6 @@
-"""Products with large weights on AMD's processors, where oneDNN is up to three times as fast as torch's MKL."""
+"""Matrix products: through oneDNN on AMD's processors, where MKL takes up to three times as long, and with weights
+that are held in half precision.
+"""
 
 import contextlib
 import functools
@@ -9,26 +11,19 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-_LARGE_WEIGHT, _FEW_ROWS = 1 << 17, 16
+# With less, a call to oneDNN costs more than it saves.
+_LARGE_WEIGHT, _MANY_MULTIPLICATIONS, _FEW_ROWS = 1 << 17, 1 << 24, 16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear`, but for rounding."""
-    plain_floats = x.device.type == "cpu" and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    if plain_floats and weight.numel() >= _LARGE_WEIGHT and _is_amd():
-        if (rows := x.shape[:-1].numel()) > _FEW_ROWS:
-            return _Product.apply(x, weight, bias)
-        if rows and not torch.is_grad_enabled():  # as in decoding, where the convolution gains nothing
-            return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return F.linear(x, weight, bias)
+    """`F.linear`, but for rounding. Outside autocast too, the weight may be of a smaller type than `x`."""
+    if torch.is_autocast_enabled(x.device.type) or (weight.dtype == x.dtype and not _suits_onednn(x, weight)):
+        return F.linear(x, weight, bias)
+    return _Product.apply(x, weight, bias)
 
 
 class Linear(nn.Linear):
-    """Its weights may be held in half precision, and it still works outside autocast."""
-
     def forward(self, x: Tensor) -> Tensor:
-        if self.weight.dtype != x.dtype and not torch.is_autocast_enabled(x.device.type):
-            return linear(x, self.weight.to(x.dtype), self.bias.to(x.dtype))
         return linear(x, self.weight, self.bias)
 
 
@@ -49,25 +44,43 @@ def _is_amd() -> bool:
     return str(capabilities.get("cpu_name")).startswith("AMD") and torch.backends.mkldnn.is_available()
 
 
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    if not (x.device.type == "cpu" and x.dtype == torch.float32 and _is_amd()):
+        return False
+    rows, size = x.shape[:-1].numel(), weight.numel()
+    return rows * size >= _MANY_MULTIPLICATIONS or (rows > 0 and size >= _LARGE_WEIGHT)
+
+
 class _Product(torch.autograd.Function):
-    """oneDNN is reached through a 1 x 1 convolution. Unlike that, this does not keep a frozen layer's input."""
+    """Keeps the weight in its own type, and the input only if the weight trains."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(x if weight.requires_grad else None, weight)
-        # Detached, since autograd lets no one add in place to a view that was made here.
-        return _as_rows(F.conv2d(_as_image(x), weight[..., None, None], bias), x).detach()
+        weight, bias = weight.to(x.dtype), None if bias is None else bias.to(x.dtype)
+        if not _suits_onednn(x, weight):
+            output = F.linear(x, weight, bias)
+        elif x.shape[:-1].numel() <= _FEW_ROWS:
+            output = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+        else:  # torch gives oneDNN its convolutions
+            output = _as_rows(F.conv2d(_as_image(x), weight[..., None, None], bias), x)
+        return output.detach()  # autograd lets no one add in place to a view that was made here
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = context.saved_tensors
         of_x, of_weight, of_bias = context.needs_input_grad
-        rows = gradient.flatten(0, -2)
-        return (
-            _as_rows(F.conv_transpose2d(_as_image(rows), weight[..., None, None]), gradient) if of_x else None,
-            rows.T @ x.flatten(0, -2) if of_weight else None,
-            rows.sum(0) if of_bias else None,
-        )
+        rows, weight = gradient.reshape(-1, len(weight)), weight.to(gradient.dtype)
+        if _suits_onednn(rows, weight):
+            inputs = rows.new_empty(len(rows), weight.shape[1]) if x is None else x
+            geometry = None, (1, 1), (0, 0), (1, 1), False, (0, 0), 1, (of_x, of_weight, False)
+            images = _as_image(rows), _as_image(inputs), weight[..., None, None]
+            to_x, to_weight, _ = torch.ops.aten.convolution_backward(*images, *geometry)
+            to_x, to_weight = _as_rows(to_x, gradient) if of_x else None, to_weight[..., 0, 0] if of_weight else None
+        else:
+            to_x = gradient @ weight if of_x else None
+            to_weight = rows.T @ x.reshape(-1, x.shape[-1]) if of_weight else None
+        return to_x, to_weight, rows.sum(0) if of_bias else None
 
 
 def _as_image(x: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ from lit_tasks.voice import adapters, exports, files, flow, importing, speaking,
 from lit_tasks.voice.base import BUILT_IN, DEMO, Base, load_base
 from lit_tasks.voice.batches import Batch, Clip, analyse, collate
 from lit_tasks.voice.encoder import DEFAULT_ENCODER, SpeechEncoder, is_same_encoder
-from lit_tasks.voice.frozen import FrozenInAutocastType
+from lit_tasks.voice.frozen import FrozenInHalfPrecision, smallest_copy
 from lit_tasks.voice.gpt.bert import Bert, aligned_spans, find_bert
 from lit_tasks.voice.gpt.decoding import Sampler
 from lit_tasks.voice.gpt.finding import first_stage
@@ -171,6 +171,7 @@ class VoiceLoRA(Task):
         self._base_values: dict[str, Tensor] = {}
         self._caveats_given: set[str] = set()
         self._coin_seed = 0
+        self._stepped: list[torch.optim.Optimizer] = []
         self._stored_encoder: str | None = None
 
     @property
@@ -264,7 +265,7 @@ class VoiceLoRA(Task):
             adapters.train_everything(network)
         else:
             kept = {key: value for key, value in network.state_dict().items() if adapters.is_tuned(key)}
-            self._base_values = {key: value.clone() for key, value in kept.items()}
+            self._base_values = {key: smallest_copy(value) for key, value in kept.items()}
             adapters.add_lora(network, rank)
         network.velocity.recompute = self.hparams["gradient_checkpointing"]
         self.network, self.hparams["lora_rank"] = network.to(self.building_device), rank
@@ -332,7 +333,7 @@ class VoiceLoRA(Task):
             self._coin_seed, self.progress = int(os.environ.get("PL_GLOBAL_SEED", 0)), [0, 0]
 
     def training_callbacks(self) -> list[TaskCallback]:
-        return [*super().training_callbacks(), KeepFreedMemory(), *([FrozenInAutocastType()] if self.adapts else [])]
+        return [*super().training_callbacks(), KeepFreedMemory(), *([FrozenInHalfPrecision()] if self.adapts else [])]
 
     def configure_optimizers(self) -> Any:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
@@ -349,6 +350,9 @@ class VoiceLoRA(Task):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         self._count_as_tuned({key: each for key, each in self._base_parameters.items() if each.requires_grad})
+        # Lightning would clear the gradients only after the forward pass, which is when memory peaks.
+        while self._stepped:
+            self._stepped.pop().zero_grad()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         if not isinstance(batch, Batch):
@@ -370,6 +374,7 @@ class VoiceLoRA(Task):
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         self.progress = [self.current_epoch + 1, self.global_step + 1]
+        self._stepped.append(optimizer)
         if logs_at(self.trainer, self.global_step + 1):
             gradients = [each.grad for each in self.parameters() if each.grad is not None]
             norm, rate = whole(torch.nn.utils.get_total_norm(gradients)), optimizer.param_groups[0]["lr"]
@@ -623,7 +628,7 @@ class VoiceLoRA(Task):
             raise UserError(f"--output {path} must end in {Path(name).suffix} for the format {format}.")
         check_outputs(output_path(output), [path], [checkpoint, *map(self.hparams.get, self.source_options)])
         if format == "merged" and self.fitting:
-            for frozen in of_kind(self.trainer, FrozenInAutocastType):
+            for frozen in of_kind(self.trainer, FrozenInHalfPrecision):
                 frozen.restore()
         exports.write(format, path, self.network, self._record(), *self.progress)
         unfrozen = [key for key in self._base_values if not adapters.is_tuned(key)]

@@ -8,7 +8,6 @@ from torch import Tensor
 from lit_tasks.console import say
 from lit_tasks.errors import UserError
 from lit_tasks.voice import files, spectra
-from lit_tasks.voice.networks.layers import normed_weight
 from lit_tasks.voice.networks.vocoders import BigVGAN, HiFiGAN, Vocoder
 from lit_tasks.voice.versions import Version
 
@@ -69,7 +68,7 @@ def _beside(base: str | None, version: Version) -> Path | None:
 def load_vocoder(path: Path, version: Version) -> Vocoder:
     weights = {key: tensor.float() for key, tensor in files.tensors_of(files.read_weights(path)).items()}
     for key in [key for key in weights if key.endswith(".weight_v") and f"{key[:-1]}g" in weights]:
-        weights[key[:-2]] = normed_weight(weights.pop(f"{key[:-1]}g"), weights.pop(key))
+        weights[key[:-2]] = torch._weight_norm(weights.pop(key), weights.pop(f"{key[:-1]}g"))
     advice = f"{version.name} needs GPT-SoVITS's pretrained_models/{version.vocoder_file}."
     if "conv_pre.bias" not in weights:
         raise UserError(f"{path} is not a vocoder. {advice}")

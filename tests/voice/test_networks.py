@@ -60,17 +60,20 @@ def test_under_autocast_the_shortcut_branch_reaches_the_adapters(experiment):
     assert torch.cosine_similarity(exact[1], mixed[1], 0) > 0.99
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.parametrize("rows", [(1,), (3, 17)])
-def test_the_product_for_amd_processors_is_torchs_linear(rows, frozen):
-    def results(product):
+@pytest.mark.parametrize("onednn", sorted({False, torch.backends.mkldnn.is_available()}))
+@pytest.mark.parametrize(("frozen", "held"), [(False, torch.float32), (True, torch.float32), (True, torch.float16)])
+@pytest.mark.parametrize("rows", [(), (1,), (3, 17)])
+def test_our_product_and_its_gradients_are_torchs(rows, frozen, held, onednn, monkeypatch):
+    def results(product, dtype):
         torch.manual_seed(0)
-        x = torch.randn(*rows, 24, requires_grad=True)
-        weight, bias = (torch.randn(shape, requires_grad=not frozen) for shape in ((40, 24), (40,)))
+        x = torch.randn(*rows, 256, requires_grad=True)
+        weight, bias = (torch.randn(shape).half().to(dtype).requires_grad_(not frozen) for shape in ((512, 256), 512))
         output = product(x, weight, bias).add_(1)  # an adapter adds in place
         return output, *torch.autograd.grad(output, [x] if frozen else [x, weight, bias], torch.randn(output.shape))
 
-    for ours, torchs in zip(results(products._Product.apply), results(torch.nn.functional.linear), strict=True):
+    monkeypatch.setattr(products, "_is_amd", lambda: onednn)
+    expected = results(torch.nn.functional.linear, torch.float32)
+    for ours, torchs in zip(results(products.linear, held), expected, strict=True):
         assert ours.shape == torchs.shape and relative_error(ours, torchs) < 1e-5
 
 

@@ -171,6 +171,25 @@ def test_a_base_held_in_the_autocast_type_trains_as_one_in_float32(experiment):
     assert Path("after.pth").read_bytes() == Path(f"{whole.global_step}.pth").read_bytes()
 
 
+@pytest.mark.parametrize(
+    ("dtype", "precision"), [(torch.float16, "32-true"), (torch.float16, "bf16-mixed"), (torch.float32, "32-true")]
+)
+def test_a_base_is_held_in_half_precision_only_if_that_loses_nothing(experiment, dtype, precision):
+    def fit(action=lambda task: None):
+        task, watch = voice(base="base.pth", val_samples=0), BaseTypes(action)
+        return fitted(task, data(experiment), precision=precision, callbacks=[watch]), watch.seen
+
+    base = load_base("demo", voice().version, "tiny").network.to(dtype).state_dict()
+    torch.save({"weight": base}, "base.pth")
+    halved, types = fit()
+    whole, _ = fit(lambda task: task.export("merged", Path(f"{task.global_step}.pth")))
+    assert types == {torch.bfloat16 if precision == "bf16-mixed" else dtype}
+    assert halved.history == whole.history and not differing(halved.state_dict(), whole.state_dict())
+    with halved.as_base():
+        after = {key.replace(".base_layer", ""): value for key, value in halved.network.state_dict().items()}
+        assert all(after[key].dtype == torch.float32 and after[key].equal(value.float()) for key, value in base.items())
+
+
 def test_a_part_of_the_base_that_is_unfrozen_later_is_kept_and_named(experiment, capsys):
     name = "cfm.estimator.transformer_blocks.0.ff.ff.2.weight"
 

@@ -6,8 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lit_tasks.products import linear
-
 
 def frame_mask(lengths: Tensor, frames: int) -> Tensor:
     """Return [batch, 1, frames], true on each item's own frames."""
@@ -36,10 +34,6 @@ def join_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
-def normed_weight(gain: Tensor, direction: Tensor) -> Tensor:
-    return direction * (gain / torch.linalg.vector_norm(direction, dim=(1, 2), keepdim=True))
-
-
 class NormedConv(nn.Module):
     """A weight-normed convolution under the names that torch has deprecated and the weight files use."""
 
@@ -51,13 +45,11 @@ class NormedConv(nn.Module):
         self.weight_v = plain.weight
 
     def forward(self, x: Tensor) -> Tensor:
-        kernel = self.weight_v.shape[2]
+        weight, kernel = torch._weight_norm(self.weight_v, self.weight_g), self.weight_v.shape[2]
         if x.device.type != "cpu":
-            return F.conv1d(x, torch._weight_norm(self.weight_v, self.weight_g), self.bias, padding=kernel // 2)
-        weight = normed_weight(self.weight_g, self.weight_v)
-        # With so many channels, one matrix product is nearly twice as fast as a CPU's convolution.
-        windows = F.pad(x.mT, (0, 0, kernel // 2, kernel // 2)).unfold(1, kernel, 1).flatten(2)
-        return linear(windows.contiguous(), weight.flatten(1), self.bias).mT
+            return F.conv1d(x, weight, self.bias, padding=kernel // 2)
+        image = x.mT.contiguous()[:, None].permute(0, 3, 1, 2)  # only a 2-D convolution takes the channels last
+        return F.conv2d(image, weight[:, :, None], self.bias, padding=(0, kernel // 2)).squeeze(2)
 
 
 class Dropout(nn.Module):
@@ -65,23 +57,28 @@ class Dropout(nn.Module):
 
     rate = 0.1
 
+    def __init__(self, inplace: bool = False) -> None:
+        super().__init__()
+        self.inplace = inplace
+
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and x.device.type == "cpu"):
             return F.dropout(x, self.rate, self.training)
         # Drawing is the slow part, so one 64-bit number decides four values.
         words = torch.empty(-(-x.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
         kept = words.view(torch.int16)[: x.numel()].view(x.shape).ge_(round((self.rate - 0.5) * 2**16))
-        return _Masked.apply(x, kept.to(torch.uint8), 1 / (1 - self.rate))
+        return _Masked.apply(x if self.inplace else x.clone(), kept.to(torch.uint8), 1 / (1 - self.rate))
 
 
 class _Masked(torch.autograd.Function):
-    """x * kept * scale, with one new tensor each way where autograd would make three."""
+    """x * kept * scale, in place, where autograd would make three new tensors each way."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, kept: Tensor, scale: float) -> Tensor:
         context.save_for_backward(kept)
         context.scale = scale
-        return torch.empty_like(x).copy_(kept).mul_(x).mul_(scale)
+        context.mark_dirty(x)
+        return x.mul_(kept).mul_(scale)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

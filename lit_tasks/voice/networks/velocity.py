@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from lit_tasks.products import Linear
+from lit_tasks.products import Linear, linear
 from lit_tasks.voice.networks.layers import Dropout, conv, frame_mask, join_heads, nested, split_heads
 from lit_tasks.voice.versions import MEL_BANDS, Size
 
@@ -122,7 +122,7 @@ class Block(nn.Module):
         self.attn_norm = nested("linear", Linear(width, 6 * width))
         self.attn = _Attention(width, heads)
         widen = nn.Sequential(Linear(width, 2 * width), nn.GELU("tanh"))
-        self.ff = nested("ff", nn.Sequential(widen, Dropout(), Linear(2 * width, width)))
+        self.ff = nested("ff", nn.Sequential(widen, Dropout(inplace=True), Linear(2 * width, width)))
 
     def forward(self, x: Tensor, modulation: Tensor, turns: Tensor, mask: Tensor | None) -> Tensor:
         shift, scale, gate, ff_shift, ff_scale, ff_gate = modulation.chunk(6, 2)
@@ -135,28 +135,28 @@ class _Attention(nn.Module):
         super().__init__()
         self.heads = heads
         self.to_q, self.to_k, self.to_v = (Linear(width, width) for _ in range(3))
-        self.to_out = nn.Sequential(Linear(width, width), Dropout())
+        self.to_out = nn.Sequential(Linear(width, width), Dropout(inplace=True))
 
     def forward(self, x: Tensor, turns: Tensor, mask: Tensor | None) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))  # once, and not in each of six products
-        queries, keys, values = (_projected(layer, x) for layer in (self.to_q, self.to_k, self.to_v))
+        rows = x.flatten(0, 1)  # changing a view in place would cost a copy in the backward pass
+        queries, keys, values = (_projected(layer, rows) for layer in (self.to_q, self.to_k, self.to_v))
         turned = (_Turn.apply(queries, turns), _Turn.apply(keys, turns), values)
-        queries, keys, values = (split_heads(each, self.heads) for each in turned)
+        queries, keys, values = (split_heads(each.view(x.shape), self.heads) for each in turned)
         mixed = F.scaled_dot_product_attention(queries, keys, values, None if mask is None else mask[:, None])
         projection, dropout = self.to_out
-        output = dropout(_projected(projection, join_heads(mixed)))
+        output = dropout(_projected(projection, join_heads(mixed).flatten(0, 1))).view(x.shape)
         return output if mask is None else output * mask.mT
 
 
-def _projected(layer: Any, x: Tensor) -> Tensor:
+def _projected(layer: Any, rows: Tensor) -> Tensor:
     """Apply a linear layer. If peft has adapted it, add the adapter's part in place, which spares three tensors."""
     if isinstance(layer, nn.Linear) or layer.merged or layer.disable_adapters:
-        return layer(x)
-    rows = x.flatten(0, 1)
-    output, narrow = layer.base_layer(rows), layer.lora_A["default"](rows)
+        return layer(rows)
+    output, narrow = layer.base_layer(rows), linear(rows, layer.lora_A["default"].weight, None)
     widen = layer.lora_B["default"].weight.to(output.dtype)
-    return output.addmm_(narrow, widen.T, alpha=layer.scaling["default"]).unflatten(0, x.shape[:2])
+    return output.addmm_(narrow, widen.T, alpha=layer.scaling["default"])
 
 
 class _Rotary(nn.Module):
@@ -178,21 +178,22 @@ class _Turn(torch.autograd.Function):
     """Rotate the first head alone, as the published weights expect. Autograd would take three times the operators."""
 
     @staticmethod
-    def forward(context: Any, x: Tensor, turns: Tensor) -> Tensor:
+    def forward(context: Any, rows: Tensor, turns: Tensor) -> Tensor:
         context.save_for_backward(turns)
-        return _turned(x, turns, 1)
+        context.mark_dirty(rows)
+        return _turn_in_place(rows, turns, 1)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _turned(gradient, context.saved_tensors[0], -1), None
+        return _turn_in_place(gradient.clone(), context.saved_tensors[0], -1), None
 
 
-def _turned(x: Tensor, turns: Tensor, direction: int) -> Tensor:
-    (own, other), turned = turns, x.clone()
-    first = x[..., : own.shape[1]]
+def _turn_in_place(rows: Tensor, turns: Tensor, direction: int) -> Tensor:
+    own, other = turns
+    first = rows[:, : own.shape[1]].unflatten(0, (-1, len(own)))
     swapped = first.unflatten(2, (-1, 2)).flip(3).flatten(2)
-    torch.add(first * own, swapped * other, alpha=direction, out=turned[..., : own.shape[1]])
-    return turned
+    torch.add(first * own, swapped * other, alpha=direction, out=first)
+    return rows
 
 
 class _ScalarEmbedding(nn.Module):
