@@ -1,10 +1,13 @@
 """The layers of the SEANet encoder and decoder. Signals are [batch, channels, time]."""
 
+import math
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+_LOG2_E = 1 / math.log(2)
 
 
 def reflect(signal: Tensor, left: int, right: int) -> Tensor:
@@ -76,11 +79,11 @@ class Elu(nn.Module):
 
 
 class _EluByExp(torch.autograd.Function):
-    """Four passes take far less time than torch's one, whose expm1 is slow. They differ from it by 1e-7 at most."""
+    """Five passes take far less time than torch's one, since only exp2 is fast. They differ by 1e-7 at most."""
 
     @staticmethod
     def forward(context: Any, signal: Tensor) -> Tensor:
-        output = signal.clamp(max=0).exp_().sub_(1).clamp_(min=signal)
+        output = signal.clamp(max=0).mul_(_LOG2_E).exp2_().sub_(1).clamp_(min=signal)
         context.save_for_backward(output)
         return output
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lit_tasks.codec.networks.architecture import Architecture
 from lit_tasks.distributed import rank_of_ranks, sum_over_ranks
+from lit_tasks.products import linear
 
 _DECAY = 0.99
 _SMOOTHING = 1e-5
@@ -16,7 +17,7 @@ _KMEANS_ROUNDS = 10
 
 
 def nearest(vectors: Tensor, entries: Tensor) -> Tensor:
-    return torch.addmm(entries.square().sum(1), vectors, entries.T, alpha=-2).argmin(1)
+    return linear(-2 * vectors, entries, entries.square().sum(1)).argmin(1)
 
 
 def members(vectors: Tensor, codes: Tensor, size: int) -> Tensor:

@@ -186,7 +186,7 @@ def _spread(signal: Tensor, kernel: Kernel) -> Tensor:
     if weight.numel() < _LARGE_WEIGHT or kernel.groups > 1 or bias is None:
         image = F.conv_transpose2d(_as_image(signal), weight[:, :, None], bias, (1, ratio), groups=kernel.groups)
         return image.squeeze(2)
-    early, late = (signal.mT @ weight.flatten(1)).unflatten(2, (-1, 2 * ratio)).mT.chunk(2, 2)
+    early, late = linear(signal.mT, weight.flatten(1).T, None).unflatten(2, (-1, 2 * ratio)).mT.chunk(2, 2)
     spread = bias.repeat(len(signal), signal.shape[2] + 1, ratio, 1)
     spread[:, :-1] += early
     spread[:, 1:] += late
