@@ -21,6 +21,7 @@ from lit_tasks.errors import UserError, check_choice
 from lit_tasks.files import as_path, output_path
 from lit_tasks.options import from_hparams
 from lit_tasks.task import Metrics, Task
+from lit_tasks.training.allocator import KeepFreedMemory
 from lit_tasks.training.base import TaskCallback, evaluating, evaluation_batches, in_trial
 from lit_tasks.training.ema import EMA, EMAWeights
 from lit_tasks.training.schedule import RateSchedule
@@ -387,7 +388,8 @@ class ImageTask(Task):
         return self.fact("mode") == "probe" or (self.probes and epoch == 0)
 
     def training_callbacks(self) -> list[TaskCallback]:
-        return [*super().training_callbacks(), Probe(), EMA(), RenewReference(), ValidationTiming(), BatchNormWarmup()]
+        own = [Probe(), EMA(), RenewReference(), ValidationTiming(), BatchNormWarmup(), KeepFreedMemory()]
+        return [*super().training_callbacks(), *own]
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self._blueprint is None:
