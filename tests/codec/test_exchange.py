@@ -37,6 +37,7 @@ def optimizer_after(steps, shapes):
     return {"state": state, "param_groups": [layout["param_group"] | {"params": list(state)}]}
 
 
+@pytest.mark.slow
 def test_a_latest_pth_resumes_past_warm_up_and_goes_back_whole(run):
     layout, generator = stored("optimizer_layout"), stand_in("encodec_24k_32d")
     latest = {"soundstream": prefixed(generator), "epoch": 6} | {name: prefixed(stand_in(name)) for name in FAMILIES}

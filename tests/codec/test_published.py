@@ -189,6 +189,7 @@ def test_mode_all_trains_every_parameter(saved, kind):
     assert encoder == pytest.approx(decoder / 10)
 
 
+@pytest.mark.slow
 def test_mimi_is_tuned_on_two_ranks_and_resumes_without_its_source(run):
     tiny_model("mimi").save_pretrained("source")
     ranks.command("fit", *FLAGS, "--model.init_from=source", "--model.lr=1e-3", "--trainer.default_root_dir=run")

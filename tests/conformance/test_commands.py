@@ -26,6 +26,7 @@ def exported(run, workload, path):
     return Path(output)
 
 
+@pytest.mark.slow
 def test_barebones_trains_and_says_what_it_leaves_out(run, workload):
     assert "writes no checkpoint" in fit(run, workload, "--trainer.barebones=true").err
     fit(run, workload, folder="usual")
@@ -37,6 +38,7 @@ def test_overfit_batches(run, workload):
     assert checkpoint("run")["global_step"] == 3
 
 
+@pytest.mark.slow
 def test_a_remote_run_folder_is_written_resumed_and_read(run, workload):
     address = f"memory://bucket-{uuid.uuid4().hex}/run"
     fit(run, workload, "--ckpt_path=last", "--trainer.max_steps=6", folder=address)
@@ -55,6 +57,7 @@ def test_a_remote_run_folder_is_written_resumed_and_read(run, workload):
     assert "holds a run already" in refusal.err
 
 
+@pytest.mark.slow
 def test_ones_own_subclass_through_every_verb(run, workload):
     name, kind = f"mine_{workload.kind.__name__.lower()}", workload.kind.__name__
     write(

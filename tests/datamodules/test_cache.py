@@ -116,6 +116,7 @@ def contents():
 
 
 @pytest.mark.parametrize("workload", ["classify", "regress", "codec", "voice"])
+@pytest.mark.slow
 def test_damaged_demo_data_is_made_again_without_torchs_random_numbers(workload):
     state = torch.get_rng_state()
     place, before = demo_data(workload), contents()

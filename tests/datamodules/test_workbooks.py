@@ -119,6 +119,7 @@ ORDINARY = {
 
 
 @pytest.mark.parametrize("kind", ORDINARY)
+@pytest.mark.slow
 def test_what_holds_no_values_takes_little_memory(read, kind):
     workbook(ORDINARY[kind]())
     assert [row.cells for row in read().rows] == THREE

@@ -21,6 +21,7 @@ def fit(colours, folder, epochs=2):
     return ["fit", *MODEL, *options, "--trainer.max_epochs", epochs, "--trainer.default_root_dir", folder]
 
 
+@pytest.mark.slow
 def test_a_planned_run_leaves_an_ordinary_run_folder(run, colours):
     quick = ["--device", "cpu", "--ranks", 1, "--rounds", 1]
     run("schedule", "profile", *MODEL, *quick, "--micro_batch_size", 2, "--output", "profile.json")

@@ -72,6 +72,7 @@ EXCESSIVE = {
 
 
 @pytest.mark.parametrize("kind", EXCESSIVE)
+@pytest.mark.slow
 def test_a_config_past_a_limit_is_refused(run, kind):
     text, limit = EXCESSIVE[kind]
     write("big.yaml", text)

@@ -127,6 +127,7 @@ SEARCHES += [(row, "zb-v-search", 2, row.searched[0]) for row in papers.ZERO_BUB
 
 
 @pytest.mark.parametrize(("row", "name", "in_flight", "published"), SEARCHES)
+@pytest.mark.slow
 def test_the_search_matches_or_beats_the_papers(row, name, in_flight, published):
     result, limit = row.search(name, in_flight)
     assert max(result.peak_memory) <= limit
