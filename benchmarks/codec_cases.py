@@ -16,7 +16,7 @@ FILE_RATE = 44100
 
 
 def cases() -> Iterator[Case]:
-    for name, adversarial, target in (("codec-step", True, 2.2), ("codec-warmup-step", False, 2.8)):
+    for name, adversarial, target in (("codec-step", True, 3.0), ("codec-warmup-step", False, 4.5)):
         ours, theirs = (partial(side, adversarial) for side in (_our_steps, _baseline_steps))
         prepare = partial(_write_weights, _TRAINED)
         peer = "AcademiCodec's procedure, rewritten"
@@ -26,7 +26,7 @@ def cases() -> Iterator[Case]:
         "encodec",
         _our_coding,
         _encodec_coding,
-        target=1.2,
+        target=2.0,
         prepare=partial(_write_weights, _ENCODEC_24KHZ),
         packages=["encodec"],
         rounds=9,

@@ -27,7 +27,7 @@ class Counter(TorchDispatchMode):
         elif name == "convolution_backward":
             gradient, signal, weight, transposed, wanted = (args[place] for place in (0, 1, 2, 7, 10))
             self.flops += 2 * (signal if transposed else gradient).numel() * weight[0].numel() * sum(wanted[:2])
-        elif name == "addmm_":
+        elif name == "_linear_pointwise" or name == "addmm_":
             self.flops += 2 * result.numel() * args[1].shape[1]
         elif func.overloadpacket in flop_registry:
             self.flops += flop_registry[func.overloadpacket](*args, **(kwargs or {}), out_val=result)
@@ -35,14 +35,18 @@ class Counter(TorchDispatchMode):
 
 
 def matrix_rate(device: str) -> tuple[float, str]:
-    """Return the best FLOP/s of a large product, in float32 on a CPU and float16 on a GPU, and the hardware."""
+    """Return the FLOP/s of the fastest large product, in float32 on a CPU and float16 on a GPU, and the hardware."""
     cuda = device == "cuda"
     side, dtype = (4 * _SIDE, torch.float16) if cuda else (_SIDE, torch.float32)
     first, second, product = torch.randn(3, side, side, device=device, dtype=dtype)
+    products = [lambda: torch.mm(first, second, out=product)]
+    if not cuda:  # through oneDNN, which on some processors is far faster than the library that `mm` calls
+        image = first.view(1, side, 1, side).permute(0, 3, 1, 2)
+        products.append(lambda: torch.nn.functional.conv2d(image, second[..., None, None])[0, 0])
     times = []
-    for _ in range(12):
+    for multiply in products * 12:
         began = time.perf_counter()
-        torch.mm(first, second, out=product)[0, 0].item()
+        multiply()[0, 0].item()
         times.append(time.perf_counter() - began)
     cpu = f"{torch.get_num_threads()} threads with {torch.backends.cpu.get_cpu_capability()}"
     return 2 * side**3 / min(times), f"{torch.cuda.get_device_name() if cuda else cpu}, torch {torch.__version__}"

@@ -1,6 +1,10 @@
 """The image cases. Each side imports what it needs, since imports count towards its peak memory."""
 
+import json
 import os
+import subprocess
+import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -9,24 +13,39 @@ from typing import Any
 from benchmarks.harness import Case, CaseError, Clock
 
 _MODEL = "resnet18.a1_in1k"
-_LOOP, _LOADER = "a plain timm loop", "the jetson trainer's loader, rewritten"
+_LOOP, _LOADER = "a plain timm loop", "torchvision's ImageFolder and transforms"
 # A round of a loader stands for the ten epochs of a default run: the first, and nine like the second.
 _EPOCH_WEIGHTS = (1.0, 9.0)
+_LOOP_EPOCHS = 3
 
 
 def cases() -> Iterator[Case]:
     photos = partial(_write_photos, 348, 348, 80, 75)
-    yield Case("image-finetune", _LOOP, _our_epochs, _loop_epochs, 1.1, photos, counts_flops=True)
-    yield Case("image-time-to-accuracy", _LOOP, _our_training, _loop_training, 5, _require_fruit, rounds=1, warm_up=0)
-    yield from _loader_cases("image-loader", 5, partial(_write_photos, 348, 348, 640, 75))
-    yield from _loader_cases("image-loader-12mp", 4, partial(_write_photos, 4000, 3000, 16, 90))
+    yield Case("image-finetune", _LOOP, _our_epochs, _loop_epochs, 1.3, photos, counts_flops=True)
+    options: dict[str, Any] = {"rounds": 3, "warm_up": 0, "on_request": True}
+    yield Case("image-probe-vs-finetune", _LOOP, _our_probe, _loop_training, None, _require_fruit, **options)
+    onnx, checkpoint = (partial(_predict_one, model) for model in ("model.onnx", "run/checkpoints/best.ckpt"))
+    yield Case("image-predict-onnx", "the same with the checkpoint", onnx, checkpoint, None, _write_model, rounds=3)
+    small, large = partial(_write_photos, 348, 348, 640, 75), partial(_write_photos, 4000, 3000, 16, 90)
+    yield _loader_case("image-loader", small, 3.0)
+    yield _loader_case("image-loader-uncached", small, cached=False)
+    yield _loader_case("image-loader-jitter", small, jitter=0.5)
+    yield _loader_case("image-loader-all-cores", small, one_core=False)
+    yield _loader_case("image-loader-12mp", large, 4.0)
+    yield _loader_case("image-loader-12mp-uncached", large, cached=False)
 
 
-def _loader_cases(name: str, target: float, photos: Callable[[Path], None]) -> Iterator[Case]:
-    for suffix, one_core, cached in (("", True, True), ("-uncached", True, False), ("-all-cores", False, True)):
-        ours, theirs = partial(_our_loading, one_core, cached), partial(_trainers_loading, one_core)
-        options: dict[str, Any] = {"rounds": 3, "warm_up": 0, "weights": _EPOCH_WEIGHTS, "on_request": bool(suffix)}
-        yield Case(name + suffix, _LOADER, ours, theirs, None if suffix else target, photos, **options)
+def _loader_case(
+    name: str,
+    photos: Callable[[Path], None],
+    target: float | None = None,
+    one_core: bool = True,
+    cached: bool = True,
+    jitter: float = 0.0,
+) -> Case:
+    ours, theirs = partial(_our_loading, one_core, cached, jitter), partial(_torchvision_loading, one_core, jitter)
+    options: dict[str, Any] = {"rounds": 3, "warm_up": 0, "weights": _EPOCH_WEIGHTS, "on_request": target is None}
+    return Case(name, _LOADER, ours, theirs, target, photos, **options)
 
 
 def _write_photos(*arguments: Any) -> None:
@@ -66,10 +85,29 @@ def _our_epochs(clock: Clock) -> None:
 def _loop_epochs(clock: Clock) -> None:
     from benchmarks.image_baseline import TimmLoop
 
-    loop = TimmLoop(_MODEL, False, clock.folder / "photos", clock.device)
+    loop = TimmLoop(_MODEL, False, clock.folder / "photos", clock.device, clock.turns)
     for _ in clock:
-        loop.train(1)
+        loop.epoch()
         loop.accuracy()
+
+
+def _command(folder: Path, line: str) -> None:
+    """In a new process, since most of its time is imports."""
+    done = subprocess.run([sys.executable, "-m", "cli", *line.split()], cwd=folder, capture_output=True)
+    if done.returncode:
+        raise CaseError(done.stderr.decode(errors="replace"))
+
+
+def _write_model(folder: Path) -> None:
+    _write_photos(1024, 768, 16, 90, folder)
+    _command(folder, "fit --config classify --data.root photos --trainer.max_epochs 1 --trainer.default_root_dir run")
+    _command(folder, "export --ckpt_path run/checkpoints/best.ckpt --format onnx --output model.onnx")
+
+
+def _predict_one(model: str, clock: Clock) -> None:
+    for _ in clock:
+        _command(clock.folder, f"predict --ckpt_path {model} --input photos/train/0/0.jpg --output answer.json")
+        clock.results["confidence"] = json.loads((clock.folder / "answer.json").read_bytes())[0]["confidence"]
 
 
 def _fruit() -> Path:
@@ -84,44 +122,45 @@ def _require_fruit(folder: Path) -> None:
     timm.create_model(_MODEL, pretrained=True)  # so that neither side waits for the download
 
 
+def _our_probe(clock: Clock) -> None:
+    import lightning
+    import timm  # noqa: F401 (neither side's imports are timed)
+
+    from datamodules import ImageFolderDataModule  # noqa: F401
+    from lit_tasks import ImageClassifier
+
+    for seed in clock:
+        _forget_checks(clock)
+        lightning.seed_everything(seed, verbose=False)
+        task: Any = ImageClassifier(f"timm/{_MODEL}", mode="probe")
+        _fit(task, _fruit(), clock, lightning.Callback(), max_epochs=1)
+        clock.results[f"probe's accuracy, seed {seed}"] = accuracy = task.best["scores"]["val/accuracy"]
+        (clock.folder / f"goal-{seed}").write_text(repr(accuracy), encoding="utf-8")
+
+
 def _loop_training(clock: Clock) -> None:
+    """Stop at the first epoch that is as accurate as the probe. Of the validations, only the last is timed."""
     import timm  # noqa: F401
     import torch
 
     from benchmarks.image_baseline import TimmLoop
 
+    untimed = [0.0] * clock.turns
     for seed in clock:
         torch.manual_seed(seed)
-        loop = TimmLoop(_MODEL, True, _fruit(), clock.device)
-        loop.train(3)
-        clock.results[f"loop's accuracy, seed {seed}"] = accuracy = loop.accuracy()
-        (clock.folder / f"goal-{seed}").write_text(repr(accuracy), encoding="utf-8")
-
-
-def _our_training(clock: Clock) -> None:
-    import lightning
-    import timm  # noqa: F401 (neither side's imports are timed)
-    from lightning.pytorch.callbacks import LambdaCallback
-
-    from datamodules import ImageFolderDataModule  # noqa: F401
-    from lit_tasks import ImageClassifier
-
-    def stop_at_the_goal(trainer: Any, task: Any) -> None:
-        trainer.should_stop |= task.best["scores"]["val/accuracy"] >= goal - 1e-6
-
-    clock.wait()  # the loop goes first, and sets each round's goal
-    for seed in clock:
-        _forget_checks(clock)
         goal = float((clock.folder / f"goal-{seed}").read_text(encoding="utf-8"))
-        lightning.seed_everything(seed, verbose=False)
-        task: Any = ImageClassifier(f"timm/{_MODEL}")
-        _fit(task, _fruit(), clock, LambdaCallback(on_validation_end=stop_at_the_goal), max_epochs=11)
-        clock.results[f"our accuracy, seed {seed}"] = reached = task.best["scores"]["val/accuracy"]
-        if reached < goal - 1e-6:
-            raise CaseError(f"With seed {seed} we reached an accuracy of {reached:.3f}, and the loop {goal:.3f}.")
+        loop = TimmLoop(_MODEL, True, _fruit(), clock.device, _LOOP_EPOCHS)
+        for epoch in range(1, _LOOP_EPOCHS + 1):
+            loop.epoch()
+            began = time.perf_counter()
+            clock.results[f"loop's accuracy, seed {seed}, epoch {epoch}"] = accuracy = loop.accuracy()
+            if accuracy >= goal - 1e-6 or epoch == _LOOP_EPOCHS:
+                break
+            untimed[seed] += time.perf_counter() - began
+    clock.record.seconds[:] = [whole - part for whole, part in zip(clock.record.seconds, untimed, strict=True)]
 
 
-def _our_loading(one_core: bool, cached: bool, clock: Clock) -> None:
+def _our_loading(one_core: bool, cached: bool, jitter: float, clock: Clock) -> None:
     import torch
 
     from datamodules import ImageFolderDataModule
@@ -130,7 +169,7 @@ def _our_loading(one_core: bool, cached: bool, clock: Clock) -> None:
         torch.set_num_threads(1)
     _forget_checks(clock)
     options: dict[str, Any] = {} if cached else {"cache_megabytes": 0}
-    data = ImageFolderDataModule(clock.folder / "photos", **options)
+    data = ImageFolderDataModule(clock.folder / "photos", batch_size=16, jitter=jitter, hue=jitter, **options)
     data.setup("fit")
     for turn in clock:
         if turn % len(_EPOCH_WEIGHTS) == 0:
@@ -138,13 +177,13 @@ def _our_loading(one_core: bool, cached: bool, clock: Clock) -> None:
         clock.results["photos"] = sum(len(batch["image"]) for batch in loader)
 
 
-def _trainers_loading(one_core: bool, clock: Clock) -> None:
+def _torchvision_loading(one_core: bool, jitter: float, clock: Clock) -> None:
     import torch
 
-    from benchmarks.image_baseline import trainers_loader
+    from benchmarks.image_baseline import torchvision_loader
 
     if one_core:
         torch.set_num_threads(1)
-    loader = trainers_loader(clock.folder / "photos", workers=0 if one_core else 2)
+    loader = torchvision_loader(clock.folder / "photos", workers=0 if one_core else 2, jitter=jitter)
     for _ in clock:
         clock.results["photos"] = sum(len(images) for images, _ in loader)

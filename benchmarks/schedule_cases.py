@@ -13,8 +13,8 @@ _SAMPLES = 100
 
 
 def cases() -> Iterator[Case]:
-    yield _case("schedule-samples", 800, _LARGE, _SAMPLES, on_request=False)
-    yield _case("schedule-once", 30, _LARGE, 1)
+    yield _case("schedule-once", 60, _LARGE, 1, on_request=False)
+    yield _case("schedule-samples", 800, _LARGE, _SAMPLES)
     yield _case("schedule-small-samples", 150, _SMALL, _SAMPLES)
     yield _case("schedule-small-once", 10, _SMALL, 1)
 
@@ -23,7 +23,7 @@ def _case(name: str, target: float, shape: Sequence[int], samples: int, on_reque
     # A turn of one small simulation would mostly time a process waking up.
     repeats, rounds, warm_up = (1, 3, 0) if shape == _LARGE else (100, 9, 1)
     ours, theirs = (partial(side, shape, samples, repeats) for side in (_ours, _theirs))
-    peer = "MindSpeed's procedure, rewritten"
+    peer = "MindSpeed's procedure, rewritten" + f", one run's time multiplied by {samples}" * (samples > 1)
     return Case(name, peer, ours, theirs, target, rounds=rounds, warm_up=warm_up, on_request=on_request)
 
 

@@ -20,9 +20,9 @@ def cases() -> Iterator[Case]:
         ours, theirs = partial(_our_steps, batches, precision), partial(_baseline_steps, batches)
         return Case(name, _PEER, ours, theirs, target, _write_base, weights=_BRANCHES, **options)
 
-    yield case("voice-step-equal", 1.25, [_EQUAL], rounds=3, counts_flops=True)
-    yield case("voice-step-mixed", 1.8, [_MIXED], rounds=3, counts_flops=True)
-    yield case("voice-memory", 1.5, [_EQUAL, _MIXED], rounds=2, warm_up=0, by_memory=True)
+    yield case("voice-step-equal", 1.5, [_EQUAL], rounds=3, counts_flops=True)
+    yield case("voice-step-mixed", 2.1, [_MIXED], rounds=3, counts_flops=True)
+    yield case("voice-memory", 2.0, [_EQUAL, _MIXED], rounds=2, warm_up=0, by_memory=True)
     yield case("voice-step-bf16", None, [_EQUAL], "bf16-mixed", rounds=3, on_request=True)
 
 
