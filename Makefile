@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 INSTALLED := $(VENV)/.installed
-DEMOS := classify regress codec voice
+DEMOS := classify regress codec voice voice-gpt
 
 NEWEST_PYTHON ?= python3.14
 PARALLEL := --numprocesses auto --maxprocesses 4

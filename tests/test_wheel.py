@@ -15,7 +15,7 @@ import pytest
 from tests.helpers import REPOSITORY, metrics
 
 PACKAGES = ("lit_tasks", "datamodules", "callbacks", "schedule_model")
-DEMOS = ("classify", "regress", "codec", "voice")
+DEMOS = ("classify", "regress", "codec", "voice", "voice-gpt")
 # One process, since the imports cost more than the training.
 RUN_DEMOS = f"""
 import json, sys, cli
