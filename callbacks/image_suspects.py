@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lit_tasks.files import csv_text
-from lit_tasks.media.images import UnreadableImage, read_image
+from lit_tasks.media.images import UnreadableImage, read_image, thumbnail
 from lit_tasks.vision import thumbnails
 
 HEADER = ("path", "problem", "label", "suggested", "score")
@@ -53,7 +53,7 @@ def near_copies_of(data: Any) -> list[Suspect]:
 def _show_the_same(first: Any, second: Any, white_level: int | None) -> bool:
     """Features see through a crop, but plain or repetitive photos may have the same ones without being copies."""
     try:
-        small = (thumbnails.thumbnail(read_image(sample.path, 256, white_level)) for sample in (first, second))
+        small = (thumbnail(read_image(sample.path, 256, white_level)) for sample in (first, second))
         layouts = thumbnails.layouts(thumbnails.stacked(bytearray().join(small))).float()
     except UnreadableImage:
         return False

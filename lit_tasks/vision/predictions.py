@@ -49,7 +49,7 @@ def after_paths(paths: list[Any], own: Iterable[Column]) -> Columns:
 def label_texts(names: Sequence[str], multi_label: bool, probabilities: NDArray[Any]) -> list[str]:
     if not multi_label:
         return [names[place] for place in probabilities.argmax(1)]
-    return [";".join(names[place] for place in np.flatnonzero(row > 0.5)) for row in probabilities]
+    return [";".join(names[place] for place in np.flatnonzero(row > 0.5).tolist()) for row in probabilities]
 
 
 def of_classes(names: Sequence[str], multi_label: bool, probabilities: NDArray[Any]) -> list[Column]:
