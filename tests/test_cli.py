@@ -50,6 +50,7 @@ def test_every_image_recipe_trains(run, recipe, colours, levels):
     assert metrics("run")["epoch"] == 0 and metrics("run")["val/loss"] > 0
 
 
+@pytest.mark.slow
 def test_the_demos_learn(run):
     run("fit", "--config", "classify-demo", "--trainer.default_root_dir", "classify")
     run("fit", "--config", "regress-demo", "--trainer.default_root_dir", "regress")
@@ -155,6 +156,7 @@ def test_another_split_finds_its_images_where_the_first_did(run, levels):
     assert "test/rmse" in run("test", "--ckpt_path", "run/checkpoints/best.ckpt", "--data.test_table", table).out
 
 
+@pytest.mark.slow
 def test_the_users_modules_resolve_but_cannot_hide_ours(colours):
     write("callbacks.py", "raise SystemExit('the wrong callbacks')")
     write("mine.py", "import lightning\nclass Hello(lightning.Callback):\n  def on_fit_end(self, *a): print('hello')")

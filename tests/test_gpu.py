@@ -1,5 +1,7 @@
 """Run with `pytest -m gpu`. These use the Python interface, with random weights."""
 
+import itertools
+
 import pytest
 
 import lit_tasks
@@ -22,9 +24,17 @@ pytestmark = pytest.mark.gpu
 CUDA = {"accelerator": "cuda", "devices": 1}
 
 
-@pytest.mark.parametrize("precision", ["32-true", "16-mixed", "bf16-mixed"])
-@pytest.mark.parametrize("mode", ["finetune", "lora"])
-@pytest.mark.parametrize("kind", ["classify", "regress"])
+def learning_cases():
+    """LoRA takes long on a simulated device, so there each task runs it in one precision."""
+    simulated = {("classify", "16-mixed"), ("regress", "bf16-mixed")}
+    for kind, precision in itertools.product(["classify", "regress"], ["32-true", "16-mixed", "bf16-mixed"]):
+        yield kind, "finetune", precision
+        yield pytest.param(
+            kind, "lora", precision, marks=() if (kind, precision) in simulated else pytest.mark.real_gpu
+        )
+
+
+@pytest.mark.parametrize(("kind", "mode", "precision"), list(learning_cases()))
 def test_both_tasks_learn_and_reopen_on_the_cpu(colours, levels, kind, mode, precision):
     options = {"mode": mode, "ema_decay": 0.9}
     if kind == "classify":

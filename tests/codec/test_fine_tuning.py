@@ -83,6 +83,7 @@ def test_a_run_that_is_worse_than_its_start_says_so_and_keeps_the_start(run, cod
     assert "is the starting model" in report and "did not beat" in report
 
 
+@pytest.mark.slow
 def test_a_better_run_is_compared_with_its_start_and_resumes_as_if_unbroken(run, coded):
     flags = [*SHORT, f"--model.init_from={coded / 'checkpoints/best.ckpt'}"]
     run("fit", *flags, "--trainer.max_epochs=1")

@@ -203,6 +203,7 @@ def test_checkpoints_hold_the_average_and_a_stock_trainer_ends_with_it():
     assert not differing(lit_tasks.load(path).state_dict(), codec.state_dict())
 
 
+@pytest.mark.slow
 def test_codebooks_count_the_vectors_of_all_ranks_and_accumulated_batches():
     options = ["--trainer.accelerator=cpu", "--data.epoch_size=80", "--trainer.accumulate_grad_batches=2"]
     ranks.command(*FIT, *options, "--model.revive_below", 0.5, "--trainer.default_root_dir", "run")

@@ -46,6 +46,7 @@ def assert_alike(run, alone):
         assert ours == pytest.approx(theirs, rel=1e-4, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_a_classifier_matches_one_process_under_three_schedules(colours):
     make = partial(classifier, **VIT | {"lr": 0.5}, mixup=0.4, label_smoothing=0.1, balance_classes=True)
     plans = {

@@ -94,7 +94,9 @@ def test_a_link_and_a_pipe_are_written_through(run, command, output):
     assert link.is_fifo() and len(received[0]) == real.stat().st_size
 
 
-@pytest.mark.parametrize("verb", ["encode", "simulate", pytest.param("validate", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "verb", ["simulate", *(pytest.param(v, marks=pytest.mark.slow) for v in ("encode", "validate"))]
+)
 @needs_posix
 def test_standard_output_holds_the_file_alone(run, verb):
     command, output = VERBS[verb]

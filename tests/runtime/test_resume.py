@@ -22,6 +22,7 @@ SETUPS = {
     "a limit in steps": ({}, {}, {"max_steps": 13}),
     "limited batches": ({}, {}, {"limit_train_batches": 3}),
 }
+QUICK = {"finetune", "accumulation", "limited batches"}
 
 
 class SaveEverywhere(lightning.pytorch.callbacks.Checkpoint):
@@ -58,7 +59,7 @@ class Curves(lightning.pytorch.loggers.Logger):
         pass
 
 
-@pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.parametrize("setup", [pytest.param(s, marks=() if s in QUICK else pytest.mark.slow) for s in SETUPS])
 def test_resuming_from_any_moment(colours, setup):
     model, data, loop = SETUPS[setup]
 

@@ -54,6 +54,7 @@ def test_a_rank_does_not_wait_for_a_first_rank_that_has_gone(regress):
     assert end.status == 1 and "The first rank ended before the ranks had connected" in end.err
 
 
+@pytest.mark.slow
 def test_the_command_forks_its_ranks_on_request(regress):
     fit = [*regress.fit, *in_folder("run"), "--trainer.devices=2", "--trainer.strategy=ddp_notebook"]
     (refused,) = ranks.start(*fit, "--data.table=nowhere.csv", ranks=1).wait()

@@ -27,7 +27,7 @@ CASES = {
     "voice": ("voice", ["--model.gradient_checkpointing=true", "--trainer.log_every_n_steps=1"]),
     "whole voice": ("voice", ["--model.mode=all", "--model.lr=1e-4", "--trainer.log_every_n_steps=1"]),
 }
-QUICK = {"batch norm", "voice"}
+QUICK = {"voice"}
 
 
 @pytest.mark.parametrize("case", [pytest.param(c, marks=() if c in QUICK else pytest.mark.slow) for c in CASES])

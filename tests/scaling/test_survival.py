@@ -110,6 +110,7 @@ class Seen(lightning.Callback):
             file.write("".join(f"{index}\n" for index in batch["index"].tolist()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "flags"), [(2, []), (0, ["--data.batch_size=3"])])
 def test_no_photo_is_passed_over_when_more_devices_go_on(commands, step, flags):
     fit = [*commands("regress"), *in_folder("run"), f"--trainer.callbacks+={__name__}.Seen", "--trainer.max_epochs=2"]

@@ -38,6 +38,7 @@ RECIPES = {
 }
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one_process_does_under_every_schedule(run):
     assert "A transfer takes" in run("schedule", "profile", *FUNCTION, *QUICK, "--micro_batch_size", 2).out
     run("schedule", "plan", "--profile", "profile.json", "--devices", 2, "--global_batch", 20, "--save_all", "plans")
@@ -58,6 +59,7 @@ def test_two_ranks_train_as_one_process_does_under_every_schedule(run):
     assert Path("runs.html").read_text(encoding="utf-8").count(", measured: step") == len(runs)
 
 
+@pytest.mark.slow
 def test_a_failing_rank_ends_the_others_with_its_reason():
     with pytest.raises(UserError, match=r"Rank 1 failed: KeyError: 'no such block' \(.*models.py, line \d+\)"):
         profile(models.fails_on_the_last_rank, device="cpu", ranks=2, threads=1)

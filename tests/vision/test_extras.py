@@ -74,6 +74,7 @@ def test_the_probe_takes_what_helps_and_every_export_answers_rightly(run, colour
         task.layered(2)
 
 
+@pytest.mark.slow
 def test_a_further_backbone_is_frozen_and_takes_its_own_size(colours):
     options = {"extra_features": [tiny_dinov2("./seeing", size=48)], "mode": "lora"}
     task = lit_tasks.ImageClassifier(tiny_dinov2("./blind", blind=True), **options)
@@ -114,6 +115,7 @@ def test_the_patch_head_counts_what_a_mean_cannot_see():
     assert (held_out - counts).std() < counts.std() / 4 > (head(patches) - counts).abs().mean()
 
 
+@pytest.mark.slow
 def test_a_count_uses_the_patch_head_resumes_and_is_never_negative(run):
     lines, random = ["image,marks"], np.random.default_rng(0)
     for number in range(100):
