@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lit_tasks import checkpoint as contract
 from lit_tasks.checkpoint import ENTRY, class_path, own_entry
+from lit_tasks.console import say
 from lit_tasks.errors import UserError, check_range
 from lit_tasks.hooks import keep_our_hooks
 from lit_tasks.options import SavedOptions
@@ -263,6 +264,14 @@ class Task(SavedOptions, lightning.LightningModule, ABC):
     def warnings_about(self, scores: Metrics, review: dict[str, Any], stage: str) -> list[str]:
         """Say why the best validation, or a test, should not be trusted, and what to try."""
         return []
+
+    def on_fit_end(self) -> None:
+        if self.best is not None and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._warn(self.best["scores"], self.best["review"], "val")
+
+    def _warn(self, scores: Metrics, review: dict[str, Any], stage: str) -> None:
+        for warning in self.warnings_about(scores, review, stage):
+            say(f"Warning: {warning}")
 
     def epoch_label(self) -> str:
         return f"Epoch {self.current_epoch}"

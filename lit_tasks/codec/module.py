@@ -431,10 +431,6 @@ class Codec(Task):
         shown = (f"val/{name}" for name in (self.monitor.removeprefix("val/"), "stoi", "pesq"))
         say(f"The starting model scores {', '.join(f'{name} {named[name]:.4g}' for name in shown if name in named)}.")
 
-    def on_train_end(self) -> None:
-        for warning in self.warnings_about(self.best["scores"], self.best["review"], "val") if self.best else ():
-            say(f"Warning: {warning}")
-
     on_test_start, test_step, on_test_epoch_end = on_validation_start, validation_step, on_validation_epoch_end
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:

@@ -555,15 +555,10 @@ class ImageTask(Task):
     def on_fit_end(self) -> None:
         if self.ema.shows_best:
             self.calibration = self._best_calibration
-        if self.best is not None and not self.trainer.fast_dev_run:  # type: ignore[attr-defined]
-            self._warn(self.best["scores"], self.best["review"], "val")
+        super().on_fit_end()
 
     def on_test_end(self) -> None:
         self._warn(self.last_metrics, self.last_review, "test")
-
-    def _warn(self, scores: Metrics, review: dict[str, Any], stage: str) -> None:
-        for warning in self.warnings_about(scores, review, stage):
-            say(f"Warning: {warning}")
 
     def novelty(self, embeddings: Tensor) -> Tensor | None:
         """Return None for a model with no reference, as one from the first release or from an import has none."""

@@ -19,11 +19,11 @@ from lit_tasks.errors import UserError, check_choice, check_range
 from lit_tasks.files import PathLike, check_outputs, output_path
 from lit_tasks.media.audio import fitted, length_at
 from lit_tasks.media.listening import LISTEN, comparison
-from lit_tasks.task import Task
+from lit_tasks.task import Metrics, Task
 from lit_tasks.training.allocator import KeepFreedMemory
 from lit_tasks.training.base import TaskCallback, logs_at, of_kind
 from lit_tasks.training.schedule import RateSchedule
-from lit_tasks.voice import adapters, exports, files, flow, importing, speaking, synthesis
+from lit_tasks.voice import adapters, exports, files, flow, importing, speaking, synthesis, verdicts
 from lit_tasks.voice.base import BUILT_IN, DEMO, Base, load_base
 from lit_tasks.voice.batches import Batch, Clip, analyse, collate
 from lit_tasks.voice.encoder import DEFAULT_ENCODER, SpeechEncoder, is_same_encoder
@@ -458,6 +458,10 @@ class VoiceLoRA(Task):
             self.record(_means(results, "metrics"), baseline, review, place)
 
     on_test_epoch_end = on_validation_epoch_end
+
+    def warnings_about(self, scores: Metrics, review: dict[str, Any], stage: str) -> list[str]:
+        remedy = "Check the transcripts, or lower --model.lr." if self.adapts else "Train for longer, or on more clips."
+        return verdicts.against_baseline(self, scores, self.headline_metrics, f"Listen before you use it. {remedy}")
 
     def on_predict_start(self) -> None:
         self._encoder = self._load_encoder("--model.encoder")

@@ -143,6 +143,14 @@ def test_the_originals_files_are_tuned_beside_their_base(run):
     assert "lightning speak" in run("predict", "--ckpt_path=gpt.ckpt", "--input=logs", status=1).err
 
 
+def test_a_run_that_spoils_its_base_says_so(run, experiment, first_stage):
+    fit = [*FIT_GPT, "--data.root", experiment, "--model.base", first_stage / "checkpoints/best.ckpt"]
+    fit += ["--model.size=null", "--trainer.max_epochs=1"]
+    assert "does not beat the base model" in run(*fit, "--model.lr=1", "--trainer.default_root_dir=run").err
+    spoilt, good = ((folder / "report.html").read_text(encoding="utf-8") for folder in (Path("run"), first_stage))
+    assert "Speak with the base" in spoilt and "does not beat" not in good and "three likeliest" in good
+
+
 def test_the_originals_resume_checkpoint_opens_without_unrestricted_pickle(run):
     theirs = torch.load(TINY, weights_only=True)
     options = {"config": theirs["config"], "output_dir": Path("logs")}

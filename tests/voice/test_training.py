@@ -27,7 +27,8 @@ def exported(run):
 
 
 def test_the_demo_learns(run):
-    run("fit", "--config", "voice-demo", "--trainer.max_epochs", 1, "--trainer.default_root_dir", "run")
+    said = run("fit", "--config", "voice-demo", "--trainer.max_epochs", 1, "--trainer.default_root_dir", "run")
+    assert "does not beat" not in said.err
     assert metrics("run")["val/loss"] < 0.85 * metrics("run")["baseline/loss"]
     assert exported("run") == ["demo_e1_s23_l32.pth"]
     page = Path("run/report.html").read_text(encoding="utf-8")
@@ -230,6 +231,13 @@ def test_about_three_steps_in_ten_take_the_shortcut_whatever_the_rank(experiment
     branches = []
     trainer(max_steps=1, limit_val_batches=0, callbacks=[Count()]).fit(voice(), data(experiment))
     assert branches[:500] == branches[500:] and 0.25 < sum(branches) / 1000 < 0.35
+
+
+def test_a_run_that_spoils_its_base_says_so(run, experiment):
+    harmful = ["--model.base=demo-singer", "--model.lr=1", "--trainer.max_epochs=1"]
+    said = run(*FIT, "--data.root", experiment, *harmful, "--trainer.default_root_dir=r")
+    warning = f"does not beat the base model: val/loss is {metrics('r')['val/loss']:.4g}, against"
+    assert said.err.count(warning) == 1 and warning in Path("r/report.html").read_text(encoding="utf-8")
 
 
 def test_all_weights_train_from_nothing_and_make_a_base(run, experiment):

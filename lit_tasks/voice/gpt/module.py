@@ -15,9 +15,10 @@ from lit_tasks.distributed import gather
 from lit_tasks.errors import UserError, check_choice, check_range
 from lit_tasks.files import as_path, check_outputs
 from lit_tasks.strategies.fsdp import is_sharding
-from lit_tasks.task import Task
+from lit_tasks.task import Metrics, Task
 from lit_tasks.training.base import logs_at
 from lit_tasks.training.schedule import RateSchedule
+from lit_tasks.voice import verdicts
 from lit_tasks.voice.gpt import decoding, files
 from lit_tasks.voice.gpt.batches import BERT_WIDTH, TokenBatch
 from lit_tasks.voice.gpt.network import IGNORED, SHAPES, Shape, TokenNetwork
@@ -60,7 +61,7 @@ class VoiceGPT(Task):
     importers: ClassVar = {"GPT-SoVITS's GPT files": files.imported}
     metric_meanings: ClassVar = {
         "loss": "Cross-entropy of a token; lower is better",
-        "top3_accuracy": "Share of tokens that were among the three likeliest",
+        "top_accuracy": "Share of tokens that were among the three likeliest",
     }
     export_formats = ("gpt-sovits",)
     # The original lists only files that end in .ckpt.
@@ -258,6 +259,10 @@ class VoiceGPT(Task):
             self.record(_means(own, "sums"), details, dataloader_idx=place)
 
     on_test_epoch_end = on_validation_epoch_end
+
+    def warnings_about(self, scores: Metrics, review: dict[str, Any], stage: str) -> list[str]:
+        remedy = "Speak with the base, or lower --model.lr." if self.hparams["base"] else "Train on more clips."
+        return verdicts.against_baseline(self, scores, ["loss"], remedy)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         raise UserError(MAKES_NO_SOUND)
